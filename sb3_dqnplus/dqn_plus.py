@@ -1,0 +1,382 @@
+"""DQNPlus: its arguments, and the wiring of our parts into SB3's hooks."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
+from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dqnplus.arguments import RULES, clean
+from sb3_dqnplus.learning.target_network import TargetNetwork
+from sb3_dqnplus.learning.update import Update
+from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
+from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS, DQNPlusPolicy
+from sb3_dqnplus.replay import foreign
+from sb3_dqnplus.replay.buffer import SETTINGS, Observations, ReplayBufferPlus
+
+SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
+
+DEFAULT_TAU = 0.005
+DEFAULT_N_STEPS = 3
+
+
+class DQNPlus(DQN):
+    """SB3's DQN with double targets, n-step returns, a dueling network, prioritized replay and Polyak updates.
+
+    It takes every argument of `DQN`. These are new, or have a new default:
+
+    :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
+        if `target_update_interval` is given.
+    :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
+    :param n_steps: Rewards to sum before bootstrapping. By default 3, or 1 with a buffer class that is not ours.
+    :param double_q: Let the online network pick the next action, and the target network value it.
+    :param dueling: Compute Q as V + A - mean(A).
+    :param prioritized: True or "proportional", "rank", "greedy", or False. By default True, or False with a buffer
+        class that is not ours.
+    :param per_alpha: How strongly priorities shape the draws; 0 is uniform.
+    :param per_beta: Initial exponent of the importance weights. It rises to 1 over the run.
+    :param per_eps: Added to each priority, so that every transition can be drawn.
+    :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
+    :param loss: "huber" or "mse".
+    :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
+    :param precision: Of image extractors during updates: "fp32", "bf16", or "auto" for bf16 where it is native.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
+    action_space: spaces.Discrete
+    replay_buffer: ReplayBuffer
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float | None = None,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        double_q: bool = True,
+        dueling: bool = True,
+        prioritized: bool | str | None = None,
+        per_alpha: float = 0.6,
+        per_beta: float = 0.4,
+        per_eps: float = 1e-6,
+        greedy_fraction: float = 0.6,
+        loss: str = "huber",
+        reward_clip: float | None = None,
+        precision: str = "auto",
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,  # type: ignore[arg-type]
+            gamma,
+            train_freq,
+            gradient_steps,
+            replay_buffer_class,
+            dict(replay_buffer_kwargs or {}),
+            optimize_memory_usage,
+            n_steps,  # type: ignore[arg-type]
+            target_update_interval,  # type: ignore[arg-type]
+            exploration_fraction,
+            exploration_initial_eps,
+            exploration_final_eps,
+            max_grad_norm,
+            stats_window_size,
+            tensorboard_log,
+            dict(policy_kwargs or {}),
+            verbose,
+            seed,
+            device,
+            _init_setup_model=False,
+        )
+        self.double_q = double_q
+        self.dueling = dueling
+        self.prioritized = prioritized
+        self.per_alpha = per_alpha
+        self.per_beta = per_beta
+        self.per_eps = per_eps
+        self.greedy_fraction = greedy_fraction
+        self.loss = loss
+        self.reward_clip = reward_clip
+        self.precision = precision
+        # How far epsilon and beta have come, from 0 to 1. Continuing a run never moves it back.
+        self._annealed = 0.0
+        self._steps_since_target_update = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        env = DQN._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env.action_space, spaces.Discrete):
+            raise ValueError(f"`env` must have a Discrete action space, not {env.action_space}.")
+        return env
+
+    def _setup_model(self) -> None:
+        """Check and derive here, not in the constructor: `load` writes its overrides straight into the attributes."""
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBufferPlus
+        self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
+        self._defaults_taken = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
+        vars(self).update(self._defaults_taken)
+        vars(self).update({name: clean(name, getattr(self, name)) for name in RULES})
+
+        with self._attributes_set_to(
+            policy_kwargs=self._full_policy_kwargs(),
+            replay_buffer_kwargs=self._full_buffer_kwargs(),
+            # We honour these two ourselves, which makes SB3's warnings about them untrue.
+            n_steps=1,
+            target_update_interval=self.n_envs,
+        ):
+            super()._setup_model()
+        if self.exploration_fraction == 0:
+            self.exploration_schedule = ConstantSchedule(self.exploration_final_eps)
+
+        self._rng = np.random.default_rng(np.random.randint(2**31))
+        self._forward = TunedForward(self.q_net)
+        self._target_network = TargetNetwork(self.q_net, self.q_net_target)
+        bf16 = self.precision == "bf16" or (self.precision == "auto" and has_native_bf16(self.device))
+        self._update = Update(self.policy, self._forward, double_q=self.double_q, loss=self.loss, bf16=bf16)
+
+    def _defaults(self) -> dict[str, Any]:
+        """The defaults that depend on other arguments."""
+        is_ours = issubclass(self.replay_buffer_class or ReplayBufferPlus, ReplayBufferPlus)
+        return {
+            "tau": DEFAULT_TAU if self.target_update_interval is None else 1.0,
+            "target_update_interval": 1,
+            "n_steps": self.replay_buffer_kwargs.get("n_steps", DEFAULT_N_STEPS if is_ours else 1),
+            "prioritized": is_ours,
+        }
+
+    def _full_policy_kwargs(self) -> dict[str, Any]:
+        if "dueling" in self.policy_kwargs:
+            raise ValueError("Pass `dueling` to DQNPlus itself, not in `policy_kwargs`.")
+        if issubclass(self.policy_class, DQNPlusPolicy):
+            return self.policy_kwargs | {"dueling": self.dueling}
+        if self.dueling:
+            raise ValueError(
+                f"{self.policy_class.__name__} cannot give `dueling=True`. Pass `dueling=False`, "
+                "or derive it from sb3_dqnplus.networks.policies.DQNPlusPolicy."
+            )
+        return self.policy_kwargs
+
+    def _buffer_settings(self, buffer_class: Any) -> dict[str, Any]:
+        return foreign.buffer_kwargs(buffer_class, {name: getattr(self, name) for name in SETTINGS})
+
+    def _full_buffer_kwargs(self) -> dict[str, Any]:
+        settings = self._buffer_settings(self.replay_buffer_class)
+        for name, value in self.replay_buffer_kwargs.items():
+            if settings.get(name, value) != value:
+                raise ValueError(f"Pass `{name}={value!r}` to DQNPlus itself, not in `replay_buffer_kwargs`.")
+        return self.replay_buffer_kwargs | settings
+
+    @contextmanager
+    def _attributes_set_to(self, **values: Any) -> Iterator[None]:
+        actual = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(actual)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._rng = np.random.default_rng(np.random.randint(2**31))
+            if isinstance(self.replay_buffer, ReplayBufferPlus):
+                self.replay_buffer.rng.bit_generator.state = self._rng.spawn(1)[0].bit_generator.state
+
+    # Acting
+
+    def q_values(self, observation: Observations) -> np.ndarray:
+        """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
+        if isinstance(observation, tuple):
+            raise ValueError("Got a tuple as the observation: gymnasium's `reset` returns `observation, info`.")
+        tensors, is_batch = self.policy.obs_to_tensor(observation)
+        self.policy.set_training_mode(False)
+        with th.no_grad():
+            q_values = self._forward(self.q_net, tensors).cpu().numpy()
+        return q_values if is_batch else q_values[0]
+
+    def predict(
+        self,
+        observation: Observations,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Choose the best actions. Unless `deterministic`, each is random with probability `exploration_rate`."""
+        actions = self.q_values(observation).argmax(axis=-1)
+        if not deterministic:
+            # NumPy's global generator, as in SB3. Training has its own, so evaluating cannot change it.
+            explores = np.random.random(actions.shape) < self.exploration_rate
+            actions = np.where(explores, np.random.randint(self.action_space.n, size=actions.shape), actions)
+        return np.asarray(actions + self.action_space.start), state
+
+    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
+        epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
+        chances, picks = self._rng.random((2, n_envs))
+        explores = chances < epsilon
+        actions = (picks * self.action_space.n).astype(np.int64) + self.action_space.start
+        if not explores.all():
+            actions = np.where(explores, actions, self.predict(self._last_obs, deterministic=True)[0])  # type: ignore[arg-type]
+        return actions, actions
+
+    # Collecting
+
+    def learn(
+        self: SelfDQNPlus,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "DQNPlus",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfDQNPlus:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
+    ) -> tuple[int, BaseCallback]:
+        is_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
+        if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
+            foreign.truncate_episodes(self.replay_buffer)
+        # With this on, SB3 would mark the newest row as a true ending.
+        with self._attributes_set_to(optimize_memory_usage=self.optimize_memory_usage and not is_ours):
+            setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+        if reset_num_timesteps:
+            self._annealed = 0.0
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return setup
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout can overshoot, which would take a decaying learning rate below zero.
+        progress = min(num_timesteps / max(total_timesteps, 1), 1.0)
+        self._current_progress_remaining = 1 - progress
+        self._annealed = max(self._annealed, progress)
+        self.exploration_rate = self.exploration_schedule(1 - self._annealed)
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
+        rollout = super().collect_rollouts(env, callback, *args, **kwargs)
+        if not rollout.continue_training:
+            # A callback stopped SB3 between stepping the envs and storing that step.
+            step = callback.locals
+            self._update_info_buffer(step["infos"], step["dones"])
+            self._store_transition(
+                *(step[name] for name in ("replay_buffer", "buffer_actions", "new_obs", "rewards", "dones", "infos"))
+            )
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            self._episode_num += int(step["dones"].sum())
+        # The online network is still during a rollout, so all the target updates due in it can be made at once.
+        n_due, self._steps_since_target_update = divmod(self._steps_since_target_update, self.target_update_interval)
+        if n_due:
+            self._target_network.follow(self.tau, n_due)
+        return rollout
+
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        self._steps_since_target_update += self.n_envs
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    # Learning
+
+    @property
+    def beta(self) -> float:
+        """The current exponent of the importance weights."""
+        return self.per_beta + (1 - self.per_beta) * self._annealed
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        self._update_learning_rate(self.policy.optimizer)
+        buffer = self.replay_buffer
+        if isinstance(buffer, ReplayBufferPlus):
+            buffer.per_beta, buffer.gamma, buffer.n_steps = self.beta, self.gamma, self.n_steps
+
+        totals = np.zeros(3)
+        for _ in range(gradient_steps):
+            batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
+            loss, q_values, td_errors = (part.cpu().numpy() for part in self._update.compute_gradients(batch))
+            if not math.isfinite(loss):
+                raise ValueError(
+                    f"The loss is {loss} at step {self.num_timesteps}, so training stopped before applying it. "
+                    "Lower `learning_rate`, or scale the rewards and observations."
+                )
+            self._update.apply_gradients(self.max_grad_norm)
+            self._n_updates += 1
+            if self.prioritized:
+                buffer.update_priorities(batch.indices, td_errors)  # type: ignore[attr-defined]
+            totals += loss, q_values.sum() / batch_size, td_errors.sum() / batch_size
+
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, total in zip(("train/loss", "train/mean_q", "train/td_error"), totals.tolist(), strict=True):
+            self.logger.record(name, total / max(gradient_steps, 1))
+        if self.prioritized and self.prioritized != "greedy":
+            self.logger.record("train/per_beta", self.beta)
+
+    # Saving and loading
+
+    def _excluded_save_params(self) -> list[str]:
+        # A default is left out so that it is derived again, from the arguments as `load` overrides them.
+        defaults = [name for name, value in self._defaults_taken.items() if getattr(self, name) == value]
+        rebuilt = ["_defaults_taken", "_forward", "_target_network", "_update", "_rng"]
+        return [*super()._excluded_save_params(), *defaults, *rebuilt, "batch_norm_stats", "batch_norm_stats_target"]
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Load transitions and priorities, to be sampled by this model's settings. SB3's own buffers are converted."""
+        with self._attributes_set_to(replay_buffer=self.replay_buffer):  # A refused buffer leaves ours in place.
+            wants_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
+            super().load_replay_buffer(path, truncate_last_traj)
+            buffer = self.replay_buffer
+        for name in ("n_envs", "observation_space", "action_space"):
+            if getattr(buffer, name) != getattr(self, name):
+                raise ValueError(
+                    f"The buffer in {path} has {name}={getattr(buffer, name)}, "
+                    f"but this model has {name}={getattr(self, name)}."
+                )
+        if wants_ours and type(buffer) in foreign.SB3_BUFFERS:
+            buffer = foreign.converted(buffer)
+        settings = self._buffer_settings(type(buffer))
+        if isinstance(buffer, ReplayBufferPlus):
+            buffer.configure(**settings)
+        else:
+            vars(buffer).update(settings)
+        if truncate_last_traj:
+            foreign.truncate_episodes(buffer)
+        self.replay_buffer = buffer

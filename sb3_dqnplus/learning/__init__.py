@@ -1,0 +1,1 @@
+"""The gradient step and the target network. Everything here works on tensors only."""

@@ -1,0 +1,1 @@
+"""Policies, the dueling Q-network, feature extractors and the tuned forward pass."""

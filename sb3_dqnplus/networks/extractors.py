@@ -1,0 +1,53 @@
+"""The convolutional networks of the two pixel recipes."""
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+
+class ConvExtractor(BaseFeaturesExtractor):
+    """Centres the picture, then applies convolutions and optionally a linear layer, each followed by a ReLU.
+
+    :param convolutions: Channels, kernel size, stride and padding of each layer.
+    :param features_dim: Width of the linear layer, or None for no such layer.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, convolutions: list[tuple[int, int, int, int]], features_dim: int | None
+    ) -> None:
+        if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
+            raise ValueError(f"{type(self).__name__} needs images as observations, not {observation_space}.")
+        channels, height, width = observation_space.shape
+        layers: list[nn.Module] = []
+        for out_channels, kernel, stride, padding in convolutions:
+            layers += [nn.Conv2d(channels, out_channels, kernel, stride, padding), nn.ReLU(inplace=True)]
+            channels = out_channels
+            height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
+            if min(height, width) < 1:
+                raise ValueError(f"Images of shape {observation_space.shape} are too small for {type(self).__name__}.")
+        super().__init__(observation_space, features_dim or channels * height * width)
+        self.cnn = nn.Sequential(*layers)
+        self.linear = nn.Sequential()
+        if features_dim:
+            self.linear.extend([nn.Linear(channels * height * width, features_dim), nn.ReLU(inplace=True)])
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        # Most of a picture is a background that all states share, and without it they are told apart much sooner.
+        centred = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
+        # Flattening channels last needs no copy of a channels-last tensor.
+        return self.linear(self.cnn(centred).permute(0, 2, 3, 1).flatten(1))
+
+
+class FrozenLakeCNN(ConvExtractor):
+    """Turns a 104x104 picture into 5,184 numbers, and those into `features_dim` features."""
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 512) -> None:
+        super().__init__(observation_space, [(32, 8, 4, 0), (64, 5, 2, 0), (64, 3, 1, 0)], features_dim)
+
+
+class MsPacmanCNN(ConvExtractor):
+    """Turns an 88x80 picture into 7,040 features, with "same" padding and no linear layer."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__(observation_space, [(32, 8, 4, 2), (64, 4, 2, 1), (64, 3, 1, 1)], None)

@@ -1,0 +1,72 @@
+"""Working with replay buffers that are not ours."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+
+from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+
+SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+FEATURES_OFF = {"n_steps": 1, "prioritized": False, "reward_clip": None}
+
+
+def buffer_kwargs(buffer_class: type[ReplayBuffer], settings: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that carry `settings` to `buffer_class`, or a ValueError if it cannot honour one."""
+    if issubclass(buffer_class, ReplayBufferPlus):
+        return settings
+    takes = ("n_steps", "gamma") if issubclass(buffer_class, NStepReplayBuffer) else ()
+    for name, off in FEATURES_OFF.items():
+        if settings[name] != off and name not in takes:
+            raise ValueError(
+                f"{buffer_class.__name__} cannot give `{name}={settings[name]!r}`. Pass `{name}={off}`, "
+                "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+            )
+    return {name: settings[name] for name in takes}
+
+
+def as_batch(samples: Any, gamma: float) -> Batch:
+    """Complete SB3's samples with the fields that they lack."""
+    if isinstance(samples, Batch):
+        return samples
+    ones = th.ones_like(samples.rewards)
+    discounts = gamma * ones if samples.discounts is None else samples.discounts
+    return Batch(*samples[:5], discounts, ones, np.arange(len(ones)))  # type: ignore[call-arg]
+
+
+def truncate_episodes(buffer: ReplayBuffer) -> None:
+    """Keep n-step returns from running across a reset of the envs that came with no `done`."""
+    if isinstance(buffer, ReplayBufferPlus | NStepReplayBuffer):
+        ReplayBufferPlus.truncate_episodes(buffer)  # type: ignore[arg-type]
+
+
+def converted(source: Any) -> ReplayBufferPlus:
+    """A ReplayBufferPlus with the transitions of one of `SB3_BUFFERS`."""
+
+    def at(observations: Any, row: int) -> Any:
+        if isinstance(observations, dict):
+            return {key: part[row] for key, part in observations.items()}
+        return observations[row]
+
+    destination = ReplayBufferPlus(
+        source.buffer_size * source.n_envs,
+        source.observation_space,
+        source.action_space,
+        source.device,
+        source.n_envs,
+    )
+    rows = np.arange(source.pos - source.size(), source.pos) % source.buffer_size
+    if source.optimize_memory_usage and source.full:
+        rows = rows[1:]  # The newest row's next observation has overwritten the oldest row's observation.
+    for row in rows:
+        if source.optimize_memory_usage:
+            after = at(source.observations, (row + 1) % source.buffer_size)
+        else:
+            after = at(source.next_observations, row)
+        infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in source.timeouts[row]]
+        destination.add(
+            at(source.observations, row), after, source.actions[row], source.rewards[row], source.dones[row], infos
+        )
+    return destination

@@ -1,0 +1,69 @@
+"""Trees over the buffer's slots. They are wide and shallow, since NumPy charges by the call more than by the number."""
+
+from itertools import pairwise
+
+import numpy as np
+
+FAN_OUT = 16
+WIDEST_TOP = 1024
+
+
+class Tree:
+    """Non-negative float64 leaves, 0 while empty, under nodes that each `combine` their children."""
+
+    combine: np.ufunc
+
+    def __init__(self, capacity: int) -> None:
+        width, depth = capacity, 0
+        while width > WIDEST_TOP:
+            width, depth = -(-width // FAN_OUT), depth + 1
+        # From the leaves up. Row i of a level's `families` holds the children of node i of the next level.
+        self._levels = [np.zeros(width * FAN_OUT**height) for height in range(depth, -1, -1)]
+        self.leaves, self._top = self._levels[0], self._levels[-1]
+        self._links = [(children.reshape(-1, FAN_OUT), parents) for children, parents in pairwise(self._levels)]
+
+    def set(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Write leaves. Parents are recomputed from their children, so rounding errors never build up."""
+        self.leaves[slots] = values
+        nodes = slots
+        for families, parents in self._links:
+            nodes = nodes // FAN_OUT if len(nodes) < len(parents) else np.arange(len(parents))
+            parents[nodes] = self.combine.reduce(families.take(nodes, axis=0), axis=1)
+
+
+class SumTree(Tree):
+    combine = np.add
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The slots at these fractions of the total mass. No rounding can lead to an empty slot."""
+        # Scaling by this keeps a position strictly inside the last node that has mass.
+        just_inside = 1 - 2**-52
+        ends = self._top.cumsum()
+        positions = np.minimum(fractions, just_inside) * ends[-1]
+        nodes = ends.searchsorted(positions, side="right")
+        positions -= ends[nodes] - self._top[nodes]
+        draws = np.arange(len(nodes))
+        for families, _ in reversed(self._links):
+            masses = families.take(nodes, axis=0)
+            ends = masses.cumsum(axis=1)
+            positions = np.minimum(np.abs(positions), ends[:, -1] * just_inside)
+            children = (ends > positions[:, None]).argmax(axis=1)
+            positions -= (ends - masses)[draws, children]
+            nodes = nodes * FAN_OUT + children
+        return nodes
+
+
+class MaxTree(Tree):
+    combine = np.maximum
+
+    def largest(self, count: int) -> np.ndarray:
+        """The slots of the `count` largest leaves, which lie under the `count` largest nodes of every level."""
+        nodes = _largest(self._top, count)
+        for families, _ in reversed(self._links):
+            parents, children = np.divmod(_largest(families.take(nodes, axis=0).ravel(), count), FAN_OUT)
+            nodes = nodes[parents] * FAN_OUT + children
+        return nodes
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    return np.arange(len(values)) if count >= len(values) else (-values).argpartition(count)[:count]
