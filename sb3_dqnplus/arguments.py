@@ -101,6 +101,6 @@ def clean(name: str, value: Any, rule: Rule | None = None) -> Any:
 
 def require_finite(values: np.ndarray, source: str) -> None:
     """Raise a ValueError that names `source` if any of `values` is NaN or infinite."""
-    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-        row = np.argwhere(~finite)[0, 0]
+    if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
+        row = np.argwhere(~np.isfinite(values))[0, 0]
         raise ValueError(f"{source} {row} is not finite: {values[row]}")

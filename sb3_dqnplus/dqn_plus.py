@@ -1,7 +1,6 @@
 """DQNPlus: its arguments, and the wiring of our parts into SB3's hooks."""
 
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +23,10 @@ from sb3_dqnplus.learning.target_network import TargetNetwork
 from sb3_dqnplus.learning.update import Update
 from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS, DQNPlusPolicy
+from sb3_dqnplus.networks.q_function import QFunction
+from sb3_dqnplus.parts import Observations
 from sb3_dqnplus.replay import foreign
-from sb3_dqnplus.replay.buffer import SETTINGS, Observations, ReplayBufferPlus
+from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
 
 SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
 
@@ -171,6 +172,7 @@ class DQNPlus(DQN):
 
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self._forward = TunedForward(self.q_net)
+        self._q_function = QFunction(self.policy, self._forward)
         self._target_network = TargetNetwork(self.q_net, self.q_net_target)
         bf16 = self.precision == "bf16" or (self.precision == "auto" and has_native_bf16(self.device))
         self._update = Update(self.policy, self._forward, double_q=self.double_q, loss=self.loss, bf16=bf16)
@@ -227,13 +229,7 @@ class DQNPlus(DQN):
 
     def q_values(self, observation: Observations) -> np.ndarray:
         """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
-        if isinstance(observation, tuple):
-            raise ValueError("Got a tuple as the observation: gymnasium's `reset` returns `observation, info`.")
-        tensors, is_batch = self.policy.obs_to_tensor(observation)
-        self.policy.set_training_mode(False)
-        with th.no_grad():
-            q_values = self._forward(self.q_net, tensors).cpu().numpy()
-        return q_values if is_batch else q_values[0]
+        return self._q_function(observation)
 
     def predict(
         self,
@@ -252,11 +248,14 @@ class DQNPlus(DQN):
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
         epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
-        chances, picks = self._rng.random((2, n_envs))
-        explores = chances < epsilon
-        actions = (picks * self.action_space.n).astype(np.int64) + self.action_space.start
-        if not explores.all():
-            actions = np.where(explores, actions, self.predict(self._last_obs, deterministic=True)[0])  # type: ignore[arg-type]
+        explores = self._rng.random(n_envs) < epsilon
+        n_exploring = np.count_nonzero(explores)
+        if n_exploring < n_envs:
+            actions = self.predict(self._last_obs, deterministic=True)[0]  # type: ignore[arg-type]
+        else:
+            actions = np.empty(n_envs, np.int64)
+        if n_exploring:
+            actions[explores] = self._rng.integers(self.action_space.n, size=n_exploring) + self.action_space.start
         return actions, actions
 
     # Collecting
@@ -329,24 +328,21 @@ class DQNPlus(DQN):
         if isinstance(buffer, ReplayBufferPlus):
             buffer.per_beta, buffer.gamma, buffer.n_steps = self.beta, self.gamma, self.n_steps
 
-        totals = np.zeros(3)
+        loss = mean_q = td_error = 0.0
         for _ in range(gradient_steps):
             batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
-            loss, q_values, td_errors = (part.cpu().numpy() for part in self._update.compute_gradients(batch))
-            if not math.isfinite(loss):
-                raise ValueError(
-                    f"The loss is {loss} at step {self.num_timesteps}, so training stopped before applying it. "
-                    "Lower `learning_rate`, or scale the rewards and observations."
-                )
-            self._update.apply_gradients(self.max_grad_norm)
+            outcome = self._update(batch, self.max_grad_norm)
             self._n_updates += 1
             if self.prioritized:
-                buffer.update_priorities(batch.indices, td_errors)  # type: ignore[attr-defined]
-            totals += loss, q_values.sum() / batch_size, td_errors.sum() / batch_size
+                buffer.update_priorities(batch.indices, outcome.td_errors)  # type: ignore[attr-defined]
+            loss += outcome.loss / gradient_steps
+            mean_q += outcome.mean_q / gradient_steps
+            td_error += outcome.td_error / gradient_steps
 
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, total in zip(("train/loss", "train/mean_q", "train/td_error"), totals.tolist(), strict=True):
-            self.logger.record(name, total / max(gradient_steps, 1))
+        self.logger.record("train/loss", loss)
+        self.logger.record("train/mean_q", mean_q)
+        self.logger.record("train/td_error", td_error)
         if self.prioritized and self.prioritized != "greedy":
             self.logger.record("train/per_beta", self.beta)
 
@@ -355,7 +351,7 @@ class DQNPlus(DQN):
     def _excluded_save_params(self) -> list[str]:
         # A default is left out so that it is derived again, from the arguments as `load` overrides them.
         defaults = [name for name, value in self._defaults_taken.items() if getattr(self, name) == value]
-        rebuilt = ["_defaults_taken", "_forward", "_target_network", "_update", "_rng"]
+        rebuilt = ["_defaults_taken", "_forward", "_q_function", "_target_network", "_update", "_rng"]
         return [*super()._excluded_save_params(), *defaults, *rebuilt, "batch_norm_stats", "batch_norm_stats_target"]
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:

@@ -1,6 +1,7 @@
 """Frozen Lake seen through a gray picture of the agent's surroundings."""
 
 import os
+from functools import lru_cache
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -11,6 +12,12 @@ from sb3_dqnplus.arguments import clean, count
 
 LUMA = np.array([0.299, 0.587, 0.114])
 WHITE = 255
+
+
+@lru_cache(maxsize=16)
+def _view_cache(*appearance: Any) -> dict[tuple[int, int | None], np.ndarray]:
+    """One cache for all the lakes that look alike, so that many envs draw no more than one does."""
+    return {}
 
 
 class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
@@ -32,7 +39,7 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.padding = clean("padding", padding, count(0))
         width, height = (side + 2 * self.padding for side in self.lake.cell_size)
         self.observation_space: gym.spaces.Box = gym.spaces.Box(0, 255, (1, height, width), np.uint8)
-        self._views: dict[tuple[int, int | None], np.ndarray] = {}
+        self._views = _view_cache(type(self.lake), self.lake.desc.tobytes(), self.lake.ncol, self.padding)
 
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Else a window makes the process ignore SIGTERM.

@@ -6,8 +6,6 @@ from functools import partial
 import torch as th
 from torch.nn import functional as F
 
-from sb3_dqnplus.batch import Batch
-
 # Each maps (B, 1) values and targets to (B, 1) losses.
 LOSSES: dict[str, Callable[[th.Tensor, th.Tensor], th.Tensor]] = {
     "huber": partial(F.smooth_l1_loss, reduction="none"),
@@ -15,7 +13,9 @@ LOSSES: dict[str, Callable[[th.Tensor, th.Tensor], th.Tensor]] = {
 }
 
 
-def td_targets(batch: Batch, choosing_q: th.Tensor, valuing_q: th.Tensor) -> th.Tensor:
+def td_targets(
+    rewards: th.Tensor, dones: th.Tensor, discounts: th.Tensor, choosing_q: th.Tensor, valuing_q: th.Tensor
+) -> th.Tensor:
     """Return (B, 1) targets. At the next observations, (B, A) `choosing_q` picks an action and `valuing_q` values it."""
     next_values = valuing_q.gather(1, choosing_q.argmax(dim=1, keepdim=True))
-    return batch.rewards + (1 - batch.dones) * batch.discounts * next_values
+    return rewards + (1 - dones) * discounts * next_values

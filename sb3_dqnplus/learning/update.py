@@ -1,52 +1,99 @@
 """The one gradient step."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.learning.optimizer_step import OptimizerStep
 from sb3_dqnplus.learning.targets import LOSSES, td_targets
 from sb3_dqnplus.networks.forward import TunedForward
+from sb3_dqnplus.networks.plain import PLAIN_MODULES
+from sb3_dqnplus.parts import join, split, split_space
+from sb3_dqnplus.tape.player import Player
 
 
 class Outcome(NamedTuple):
-    """The loss, and for each transition (B, 1) its Q-value and absolute TD error."""
+    """Means over the batch, and (B,) each transition's absolute TD error, which the next update may overwrite."""
 
-    loss: th.Tensor
-    q_values: th.Tensor
-    td_errors: th.Tensor
+    loss: float
+    mean_q: float
+    td_error: float
+    td_errors: np.ndarray
 
 
 class Update:
-    """Turns a batch into gradients, and those into new weights. Neither half waits for the device."""
-
     def __init__(self, policy: DQNPolicy, forward: TunedForward, *, double_q: bool, loss: str, bf16: bool) -> None:
         self._policy, self._forward = policy, forward
-        self._online, self._target = policy.q_net, policy.q_net_target
-        self._parameters = list(self._online.parameters())
-        self._first_action = int(self._online.action_space.start)
         self._double_q, self._loss, self._bf16 = double_q, LOSSES[loss], bf16
+        self._weights = list(policy.q_net.parameters())
+        self._keys = list(split_space(policy.observation_space))
+        self._first_action = int(policy.q_net.action_space.start)
+        self._player = Player(policy, ["q_net", "q_net_target"], PLAIN_MODULES)
+        self._optimizer_step = OptimizerStep()
 
-    def compute_gradients(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch, max_grad_norm: float) -> Outcome:
+        """Learn from `batch`. A gradient that is not finite raises an error before it reaches the weights."""
+        before, after = split(batch.observations), split(batch.next_observations)
+        tensors = [batch.actions, batch.dones, batch.rewards, batch.discounts, batch.weights]
+        tensors += [side[key] for side in (before, after) for key in self._keys]
+        if self._player.can_play(len(batch.indices)):
+            report, gradients = self._player.play(self._differentiate, [tensor.numpy() for tensor in tensors])
+            for weight, gradient in zip(self._weights, gradients, strict=True):
+                weight.grad = gradient
+        else:
+            report, gradients = self._differentiate(*tensors)
+
+        norm, loss, mean_q, td_error = report[:4].tolist()
+        if not math.isfinite(norm + loss):
+            raise ValueError(
+                f"The loss is {loss} and its gradient's norm {norm}, so training stopped before applying it. "
+                "Lower `learning_rate`, or scale the rewards and observations."
+            )
+        if norm > max_grad_norm:
+            th._foreach_mul_([gradient for gradient in gradients if gradient is not None], max_grad_norm / norm)
+        self._optimizer_step(self._policy.optimizer)
+        return Outcome(loss, mean_q, td_error, report[4:])
+
+    def _differentiate(self, *tensors: th.Tensor) -> tuple[np.ndarray, list[Any]]:
+        """Return the gradients, and in one array, so that the device is waited for once, all that the host needs."""
+        actions, dones, rewards, discounts, weights, *parts = tensors
+        n_keys = len(self._keys)
+        before, after = (join(dict(zip(self._keys, side, strict=True))) for side in (parts[:n_keys], parts[n_keys:]))
+        for weight in self._weights:
+            weight.grad = None
+        loss, q_values, td_errors = self.losses(before, actions, after, dones, rewards, discounts, weights)
+        loss.backward()
+
+        gradients = [weight.grad for weight in self._weights]
+        norm = th.nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None], foreach=True)
+        summary = th.stack([norm, loss.detach(), q_values.mean(), td_errors.mean()])
+        return th.cat([summary, td_errors.view(-1)]).cpu().numpy(), gradients
+
+    def losses(
+        self,
+        observations: Any,
+        actions: th.Tensor,
+        next_observations: Any,
+        dones: th.Tensor,
+        rewards: th.Tensor,
+        discounts: th.Tensor,
+        weights: th.Tensor,
+    ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """Return the loss, and (B, 1) Q-values and absolute TD errors. It never waits for the device."""
+        online, target = self._policy.q_net, self._policy.q_net_target
         with th.no_grad():
-            valuing_q = choosing_q = self._forward(self._target, batch.next_observations, self._bf16)
+            valuing_q = choosing_q = self._forward(target, next_observations, self._bf16)
             if self._double_q:
                 # Choose as when acting: without dropout, and without moving batch norm's statistics.
                 self._policy.set_training_mode(False)
-                choosing_q = self._forward(self._online, batch.next_observations, self._bf16)
-            targets = td_targets(batch, choosing_q, valuing_q)
+                choosing_q = self._forward(online, next_observations, self._bf16)
+            targets = td_targets(rewards, dones, discounts, choosing_q, valuing_q)
 
         self._policy.set_training_mode(True)
-        all_q = self._forward(self._online, batch.observations, self._bf16)
-        q_values = all_q.gather(1, batch.actions.long() - self._first_action)
-        loss = (batch.weights * self._loss(q_values, targets)).mean()
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
-        q_values = q_values.detach()
-        return Outcome(loss.detach(), q_values, (targets - q_values).abs_())
-
-    def apply_gradients(self, max_grad_norm: float) -> None:
-        th.nn.utils.clip_grad_norm_(self._parameters, max_grad_norm, foreach=True)
-        self._policy.optimizer.step()
+        q_values = self._forward(online, observations, self._bf16).gather(1, actions.long() - self._first_action)
+        loss = (weights * self._loss(q_values, targets)).mean()
+        return loss, q_values.detach(), (targets - q_values.detach()).abs()

@@ -13,6 +13,8 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from xxhash import xxh3_128_digest
 
+from sb3_dqnplus.parts import join, split, split_space
+
 # Each batch size has its own convolution kernels to prepare, which a handful of repeats does not pay for.
 MOST_DISTINCT_SHARE = 0.8
 
@@ -21,15 +23,6 @@ def has_native_bf16(device: th.device) -> bool:
     if device.type == "cuda":
         return th.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported())
-
-
-def _parts(value: Any) -> dict[Any, Any]:
-    """The entries of a Dict space or observation; anything else is its own single entry."""
-    return dict(value.items()) if isinstance(value, dict | spaces.Dict) else {None: value}
-
-
-def _whole(parts: dict[Any, Any]) -> Any:
-    return parts.get(None, parts)
 
 
 def distinct_rows(parts: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor] | None:
@@ -47,7 +40,7 @@ class Branch:
     """How to feed one extractor, as found by trying a copy of it on a few observations."""
 
     def __init__(self, extractor: nn.Module, space: spaces.Space, normalize_images: bool, device: th.device) -> None:
-        self.spaces = _parts(space)
+        self.spaces = split_space(space)
         has_weights = next(extractor.parameters(), None) is not None
         self.images = {key for key, part in self.spaces.items() if has_weights and len(part.shape) == 3}
         self.scaled = {key for key, part in self.spaces.items() if normalize_images and is_image_space(part)}
@@ -60,11 +53,11 @@ class Branch:
     def _try_out(self, extractor: nn.Module, space: spaces.Space, device: th.device) -> None:
         space = deepcopy(space)
         space.seed(0)
-        samples = [_parts(space.sample()) for _ in range(2)]
+        samples = [split(space.sample()) for _ in range(2)]
         pair = {key: th.as_tensor(np.array([sample[key] for sample in samples]), device=device) for key in self.spaces}
 
         def features(*rows: int) -> th.Tensor:
-            return extractor(self.prepare(_whole({key: part[list(rows)] for key, part in pair.items()})))
+            return extractor(self.prepare(join({key: part[list(rows)] for key, part in pair.items()})))
 
         rng_state = th.get_rng_state()
         try:
@@ -79,22 +72,22 @@ class Branch:
 
     def select(self, observations: PyTorchObs) -> tuple[PyTorchObs, th.Tensor | None]:
         """The rows worth computing, and each given row's place among them if repeats were dropped."""
-        parts = _parts(observations)
+        parts = split(observations)
         if self.drops_repeats and (found := distinct_rows(list(parts.values()))):
             rows, places = found
-            return _whole({key: part.index_select(0, rows) for key, part in parts.items()}), places
+            return join({key: part.index_select(0, rows) for key, part in parts.items()}), places
         return observations, None
 
     def prepare(self, observations: PyTorchObs, image_dtype: th.dtype = th.float32) -> PyTorchObs:
         """SB3's preprocessing, with images converted straight to their final layout and type."""
-        parts = _parts(observations)
+        parts = dict(split(observations))
         for key, part in parts.items():
             if key in self.images:
                 image = part.to(image_dtype, memory_format=self.layout, copy=True)
                 parts[key] = image.div_(255) if key in self.scaled else image
             else:
                 parts[key] = preprocess_obs(part, self.spaces[key], normalize_images=key in self.scaled)
-        return _whole(parts)
+        return join(parts)
 
 
 class TunedForward:

@@ -52,6 +52,10 @@ class DQNPlusPolicy(DQNPolicy):
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return super()._predict(obs, deterministic) + int(self.action_space.start)
 
+    def set_training_mode(self, mode: bool) -> None:
+        if self.q_net.training != mode or self.training != mode:  # SB3 asks before every rollout.
+            super().set_training_mode(mode)
+
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"dueling": self.dueling}
 

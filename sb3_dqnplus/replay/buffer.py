@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus.arguments import clean, require_finite
 from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.parts import Observations, join, split, split_space
 from sb3_dqnplus.replay import n_step
 from sb3_dqnplus.replay.samplers import GreedySampler, ProportionalSampler, RankSampler, UniformSampler
 from sb3_dqnplus.replay.stores import make_store
@@ -19,8 +20,6 @@ FORMAT_VERSION = 1
 # The arguments that say how to sample. They can change at any time, as nothing stored depends on them.
 SETTINGS = ("n_steps", "gamma", "reward_clip", "prioritized", "per_alpha", "per_beta", "per_eps", "greedy_fraction")
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
-
-Observations = np.ndarray | dict[str, np.ndarray]
 
 
 class ReplayBufferPlus(ReplayBuffer):
@@ -77,10 +76,9 @@ class ReplayBufferPlus(ReplayBuffer):
         self.rewards = np.zeros(grid, np.float32)
         self.dones = np.zeros(grid, bool)
         self.timeouts = np.zeros(grid, bool)
-        space = self.observation_space
-        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-        self._shapes: dict[Any, Any] = {key: get_obs_shape(part) for key, part in parts.items()}
-        self._stores = {key: make_store(*grid, self._shapes[key], part.dtype) for key, part in parts.items()}
+        parts = split_space(self.observation_space)
+        self._shapes = {key: (self.n_envs, *get_obs_shape(part)) for key, part in parts.items()}
+        self._stores = {key: make_store(*grid, self._shapes[key][1:], part.dtype) for key, part in parts.items()}
 
     def configure(self, **settings: Any) -> None:
         """Change any of the keyword-only arguments but `seed`, keeping the transitions and their priorities."""
@@ -132,9 +130,9 @@ class ReplayBufferPlus(ReplayBuffer):
         self.full = self.full or self.pos == 0
 
     def _checked_parts(self, observations: Any) -> dict[str | None, np.ndarray]:
-        parts = {}
+        parts = dict(split(observations))
         for key, shape in self._shapes.items():
-            parts[key] = np.asarray(observations if key is None else observations[key]).reshape(self.n_envs, *shape)
+            parts[key] = np.asarray(parts[key]).reshape(shape)
             require_finite(parts[key], "The observation from env" if key is None else f"Observation {key!r} from env")
         return parts
 
@@ -164,19 +162,26 @@ class ReplayBufferPlus(ReplayBuffer):
         last_slots = (slots + last * self.n_envs) % self.dones.size
         terminated = self.dones.take(last_slots) & ~self.timeouts.take(last_slots)
 
-        pairs = {key: store.read(slots, last_slots) for key, store in self._stores.items()}
-        before, after = (self._as_tensors({key: pair[side] for key, pair in pairs.items()}, env) for side in (0, 1))
-        actions = self._tensor(self.actions.reshape(-1, self.action_dim).take(slots, axis=0))
-        columns = np.array([terminated, returns, discounts, weights], np.float32)[:, :, None]
-        return Batch(before, actions, after, *self._tensor(columns).unbind(), slots)  # type: ignore[call-arg]
+        before, after = {}, {}
+        for key, store in self._stores.items():
+            before[key], after[key] = store.read(slots, last_slots)
+        return Batch(
+            observations=self._as_tensors(self._normalize_obs(join(before), env)),
+            actions=self._as_tensors(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
+            next_observations=self._as_tensors(self._normalize_obs(join(after), env)),
+            dones=self._as_column(terminated),
+            rewards=self._as_column(returns),
+            discounts=self._as_column(discounts),
+            weights=self._as_column(weights),
+            indices=slots,
+        )
 
-    def _as_tensors(self, parts: dict[Any, np.ndarray], env: VecNormalize | None) -> Any:
-        observations = self._normalize_obs(parts.get(None, parts), env)
-        if isinstance(observations, dict):
-            return {key: self._tensor(part) for key, part in observations.items()}
-        return self._tensor(observations)
+    def _as_column(self, values: np.ndarray) -> th.Tensor:
+        return self._as_tensors(values.astype(np.float32)[:, None])
 
-    def _tensor(self, values: np.ndarray) -> th.Tensor:
+    def _as_tensors(self, values: Observations) -> Any:
+        if isinstance(values, dict):
+            return {key: self._as_tensors(part) for key, part in values.items()}
         return th.from_numpy(values).to(self.device)
 
     def update_priorities(self, indices: np.ndarray | th.Tensor, priorities: np.ndarray | th.Tensor) -> None:

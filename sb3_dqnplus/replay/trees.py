@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-FAN_OUT = 16
+FAN_OUT = 32
 WIDEST_TOP = 1024
 
 
@@ -21,11 +21,20 @@ class Tree:
         self._levels = [np.zeros(width * FAN_OUT**height) for height in range(depth, -1, -1)]
         self.leaves, self._top = self._levels[0], self._levels[-1]
         self._links = [(children.reshape(-1, FAN_OUT), parents) for children, parents in pairwise(self._levels)]
+        self._changed: list[np.ndarray] = []
 
-    def set(self, slots: np.ndarray, values: np.ndarray) -> None:
-        """Write leaves. Parents are recomputed from their children, so rounding errors never build up."""
+    def set(self, slots: np.ndarray, values: np.ndarray | float) -> None:
+        """Write leaves. Their parents catch up before the next search, for several writes at once."""
         self.leaves[slots] = values
-        nodes = slots
+        self._changed.append(slots.copy())
+        if len(self._changed) > 8:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        """Recompute parents from their children, so that rounding errors never build up."""
+        if not self._changed:
+            return
+        nodes, self._changed = np.concatenate(self._changed), []
         for families, parents in self._links:
             nodes = nodes // FAN_OUT if len(nodes) < len(parents) else np.arange(len(parents))
             parents[nodes] = self.combine.reduce(families.take(nodes, axis=0), axis=1)
@@ -36,19 +45,21 @@ class SumTree(Tree):
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The slots at these fractions of the total mass. No rounding can lead to an empty slot."""
+        self._refresh()
         # Scaling by this keeps a position strictly inside the last node that has mass.
         just_inside = 1 - 2**-52
         ends = self._top.cumsum()
         positions = np.minimum(fractions, just_inside) * ends[-1]
         nodes = ends.searchsorted(positions, side="right")
         positions -= ends[nodes] - self._top[nodes]
-        draws = np.arange(len(nodes))
+        starts = np.arange(0, len(nodes) * FAN_OUT, FAN_OUT)
         for families, _ in reversed(self._links):
             masses = families.take(nodes, axis=0)
             ends = masses.cumsum(axis=1)
             positions = np.minimum(np.abs(positions), ends[:, -1] * just_inside)
             children = (ends > positions[:, None]).argmax(axis=1)
-            positions -= (ends - masses)[draws, children]
+            chosen = starts + children
+            positions -= ends.take(chosen) - masses.take(chosen)
             nodes = nodes * FAN_OUT + children
         return nodes
 
@@ -58,6 +69,7 @@ class MaxTree(Tree):
 
     def largest(self, count: int) -> np.ndarray:
         """The slots of the `count` largest leaves, which lie under the `count` largest nodes of every level."""
+        self._refresh()
         nodes = _largest(self._top, count)
         for families, _ in reversed(self._links):
             parents, children = np.divmod(_largest(families.take(nodes, axis=0).ravel(), count), FAN_OUT)

@@ -1,0 +1,13 @@
+"""The modules that a tape may record: each does the same operations on every call, in any mode."""
+
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+from sb3_dqnplus.networks.dueling import DuelingLayer, DuelingQNetwork
+
+PLAIN_MODULES = frozenset(
+    {QNetwork, DuelingQNetwork, DuelingLayer, FlattenExtractor, CombinedExtractor}
+    | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear}
+    | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
+)

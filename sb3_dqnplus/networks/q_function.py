@@ -1,0 +1,58 @@
+"""The online network as a function from NumPy observations to NumPy Q-values."""
+
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dqnplus.networks.forward import TunedForward
+from sb3_dqnplus.networks.plain import PLAIN_MODULES
+from sb3_dqnplus.parts import Observations, join, split, split_space
+from sb3_dqnplus.tape.player import Player
+
+
+class QFunction:
+    def __init__(self, policy: DQNPolicy, forward: TunedForward) -> None:
+        self._policy, self._forward = policy, forward
+        self._shapes = {key: part.shape for key, part in split_space(policy.observation_space).items()}
+        self._player = Player(policy, ["q_net"], PLAIN_MODULES)
+        self._tapes_in_use = Lock()  # A tape has one set of buffers, and servers predict from many threads.
+
+    def __call__(self, observation: Observations) -> np.ndarray:
+        """Shape (actions,) for one observation and (B, actions) for a batch of B."""
+        arrays, is_batch = self._as_batch(observation)
+        with self._tapes_in_use:
+            if self._player.can_play(len(arrays[0])):
+                q_values = self._player.play(self._compute, arrays)
+                return (q_values if is_batch else q_values[0]).copy()
+        self._policy.set_training_mode(False)
+        q_values = self._compute(*(th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays))
+        return q_values if is_batch else q_values[0]
+
+    @th.no_grad()
+    def _compute(self, *parts: th.Tensor) -> np.ndarray:
+        return self._forward(self._policy.q_net, join(dict(zip(self._shapes, parts, strict=True)))).cpu().numpy()
+
+    def _as_batch(self, observation: Any) -> tuple[list[np.ndarray], bool]:
+        parts = split(observation)
+        if parts.keys() != self._shapes.keys():
+            raise ValueError(f"The observation {observation!r} does not fit {self._policy.observation_space}.")
+        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+            raise ValueError("Got a tuple as the observation: gymnasium's `reset` returns `observation, info`.")
+        arrays, is_single, is_batch = [], True, True
+        for key, shape in self._shapes.items():
+            arrays.append(array := np.asarray(parts[key]))
+            is_single &= array.shape == shape
+            is_batch &= array.shape == arrays[0].shape[:1] + shape
+        if is_single:
+            return [array[None] for array in arrays], False
+        if is_batch:
+            return arrays, True
+        # SB3 transposes channels-last images, and explains any other mismatch.
+        tensors, is_batch = self._policy.obs_to_tensor(join(dict(zip(self._shapes, arrays, strict=True))))
+        return [part.cpu().numpy() for part in split(tensors).values()], is_batch
+
+    def __reduce__(self) -> tuple:
+        return QFunction, (self._policy, self._forward)

@@ -1,0 +1,22 @@
+"""Treats Dict and plain observations alike: a plain one is a single part, whose key is None."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+Observations = np.ndarray | dict[str, np.ndarray]
+
+
+def split(whole: Any) -> dict[Any, Any]:
+    """The parts of an observation."""
+    return whole if isinstance(whole, dict) else {None: whole}
+
+
+def split_space(space: spaces.Space) -> dict[Any, Any]:
+    return split(space.spaces if isinstance(space, spaces.Dict) else space)
+
+
+def join(parts: dict[Any, Any]) -> Any:
+    """The observation that has these parts."""
+    return parts.get(None, parts)
