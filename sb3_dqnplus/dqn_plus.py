@@ -24,7 +24,7 @@ from sb3_dqnplus.learning.update import Update
 from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS, DQNPlusPolicy
 from sb3_dqnplus.networks.q_function import QFunction
-from sb3_dqnplus.parts import Observations
+from sb3_dqnplus.parts import Observations, split_space
 from sb3_dqnplus.replay import foreign
 from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
 
@@ -39,6 +39,7 @@ class DQNPlus(DQN):
 
     It takes every argument of `DQN`. These are new, or have a new default:
 
+    :param learning_rate: By default 5e-4, or 1e-4 if the observation holds an image.
     :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
         if `target_update_interval` is given.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
@@ -64,7 +65,7 @@ class DQNPlus(DQN):
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 1e-4,
+        learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 32,
@@ -103,7 +104,7 @@ class DQNPlus(DQN):
         super().__init__(
             policy,
             env,
-            learning_rate,
+            learning_rate,  # type: ignore[arg-type]
             buffer_size,
             learning_starts,
             batch_size,
@@ -180,7 +181,9 @@ class DQNPlus(DQN):
     def _defaults(self) -> dict[str, Any]:
         """The defaults that depend on other arguments."""
         is_ours = issubclass(self.replay_buffer_class or ReplayBufferPlus, ReplayBufferPlus)
+        has_images = any(len(part.shape) == 3 for part in split_space(self.observation_space).values())
         return {
+            "learning_rate": 1e-4 if has_images else 5e-4,
             "tau": DEFAULT_TAU if self.target_update_interval is None else 1.0,
             "target_update_interval": 1,
             "n_steps": self.replay_buffer_kwargs.get("n_steps", DEFAULT_N_STEPS if is_ours else 1),
@@ -239,12 +242,16 @@ class DQNPlus(DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Choose the best actions. Unless `deterministic`, each is random with probability `exploration_rate`."""
-        actions = self.q_values(observation).argmax(axis=-1)
+        if type(self.policy)._predict is DQNPlusPolicy._predict:
+            actions = self.q_values(observation).argmax(axis=-1) + self.action_space.start
+        else:  # The policy has its own way to choose.
+            actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         if not deterministic:
             # NumPy's global generator, as in SB3. Training has its own, so evaluating cannot change it.
             explores = np.random.random(actions.shape) < self.exploration_rate
-            actions = np.where(explores, np.random.randint(self.action_space.n, size=actions.shape), actions)
-        return np.asarray(actions + self.action_space.start), state
+            random_actions = np.random.randint(self.action_space.n, size=actions.shape) + self.action_space.start
+            actions = np.where(explores, random_actions, actions)
+        return np.asarray(actions), state
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
         epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate

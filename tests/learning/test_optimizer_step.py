@@ -1,0 +1,27 @@
+import copy
+
+import pytest
+import torch as th
+
+from sb3_dqnplus.learning.optimizer_step import OptimizerStep
+
+
+@pytest.mark.parametrize("options", [{}, {"betas": (0.5, 0.9), "eps": 0.1}, {"weight_decay": 0.1}, {"amsgrad": True}])
+def test_is_bit_for_bit_the_optimizers_own_step(options):
+    def train(step):
+        th.manual_seed(0)
+        network = th.nn.Linear(3, 2)
+        optimizer = th.optim.Adam(network.parameters(), fused=True, **options)
+        for number in range(12):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + number)
+            network.bias.requires_grad_(number != 8)
+            optimizer.zero_grad()
+            network(th.randn(4, 3)).square().sum().backward()
+            step(optimizer)
+            if number == 2:
+                earlier = copy.deepcopy(optimizer.state_dict())
+            if number == 5:
+                optimizer.load_state_dict(earlier)
+        return network.state_dict(), optimizer.state_dict()["state"]
+
+    th.testing.assert_close(train(OptimizerStep()), train(lambda optimizer: optimizer.step()), rtol=0, atol=0)

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.dqn import policies as sb3
+
+from sb3_dqnplus.networks.dueling import DuelingLayer, DuelingQNetwork
+from tests.toys import IMAGE, VECTOR, Counter, Noise, small_model
+
+
+def test_dueling_centres_advantages_within_each_row():
+    layer = DuelingLayer(3, 2)
+    layer.load_state_dict({"weight": th.eye(3), "bias": th.zeros(3)})
+    rows = th.tensor([[10.0, 1, 3], [20, 100, 300]])
+    assert layer(rows).tolist() == [[9, 11], [-80, 120]]
+    assert [layer(row[None]).tolist() for row in rows] == [[[9, 11]], [[-80, 120]]]
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "dueling", "n_weights", "n_flat"),
+    [
+        ("FrozenLakePolicy", "FrozenLakeCrop-v0", False, 2_747_044, 5184),
+        ("MsPacmanPolicy", "MsPacmanMean-v0", True, 114_086, 7040),
+    ],
+)
+def test_the_recipes_networks_have_their_published_sizes(policy, env, dueling, n_weights, n_flat):
+    network = small_model(env, policy, dueling=dueling).q_net
+    assert sum(weight.numel() for weight in network.parameters()) == n_weights
+    assert next(layer for layer in network.modules() if isinstance(layer, th.nn.Linear)).in_features == n_flat
+
+
+@pytest.mark.parametrize(("space", "message"), [(IMAGE, "too small"), (VECTOR, "needs images")])
+def test_an_unfit_observation_is_named(space, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(Noise(space), "FrozenLakePolicy")
+
+
+@pytest.mark.parametrize("dueling", [True, False])
+def test_a_policy_saved_alone_keeps_its_kind_and_its_actions(dueling, tmp_path):
+    model = small_model(Counter(start=5), sb3.MlpPolicy, dueling=dueling)
+    model.policy.save(tmp_path / "policy.pt")
+    policy = type(model.policy).load(tmp_path / "policy.pt", device="cpu")
+    assert isinstance(policy.q_net, sb3.QNetwork)
+    assert isinstance(policy.q_net, DuelingQNetwork) == dueling
+    observations = np.linspace(-50, 50, 20, dtype=np.float32)[:, None]
+    assert policy.predict(observations)[0].tolist() == model.predict(observations, deterministic=True)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "fused"),
+    [({}, True), ({"optimizer_kwargs": {"foreach": True}}, None), ({"optimizer_class": th.optim.RMSprop}, None)],
+)
+def test_the_optimizer_is_fused_where_it_can_be(policy_kwargs, fused):
+    assert small_model(Counter(), policy_kwargs=policy_kwargs).learn(40).policy.optimizer.defaults.get("fused") is fused
+
+
+class OwnPolicy(sb3.DQNPolicy):
+    def _predict(self, obs, deterministic=True):
+        return self.q_net(obs).argmin(dim=1)
+
+
+def test_a_users_own_policy_works_but_cannot_be_made_dueling():
+    with pytest.raises(ValueError, match="OwnPolicy cannot give `dueling=True`"):
+        small_model(Counter(), OwnPolicy)
+    model = small_model(Counter(), OwnPolicy, dueling=False).learn(40)
+    assert model.predict([3.0], deterministic=True)[0] == model.q_values([3.0]).argmin()

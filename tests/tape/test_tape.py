@@ -1,0 +1,113 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_dqnplus.tape.recording import Tape
+from tests.toys import ALL_OFF, IMAGE, VECTOR, Noise, small_model
+
+FLAT_DICT = spaces.Dict(
+    box=spaces.Box(-1, 1, (2, 3), np.float64), cell=spaces.Discrete(5), cells=spaces.MultiDiscrete([2, 3]), bits=spaces.MultiBinary(3)
+)
+
+
+def silence_tapes(model):
+    """A hook makes a network run through torch."""
+    model.q_net.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("space", "kwargs"),
+    [
+        (VECTOR, {}),
+        (VECTOR, ALL_OFF),
+        (VECTOR, {"loss": "mse", "max_grad_norm": 0.1}),
+        (VECTOR, {"batch_size": 1}),
+        (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [256, 256]}}),
+        (spaces.Discrete(7), {}),
+        (IMAGE, {}),
+        (FLAT_DICT, {}),
+        *((VECTOR, {"policy_kwargs": {"activation_fn": kind}}) for kind in (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh)),
+    ],
+)
+def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
+    played, plain = (small_model(Noise(space), "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy", learning_rate=0, **kwargs) for _ in range(2))
+    played.learn(60), silence_tapes(plain)
+    for _ in range(3):
+        for weight in played.policy.parameters():
+            weight.data += 0.02 * th.randn_like(weight)
+        plain.policy.load_state_dict(played.policy.state_dict())
+        batch, observation = played.replay_buffer.sample(played.batch_size), space.sample()
+        actual, expected = (model._update(batch, model.max_grad_norm) for model in (played, plain))
+        th.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+        th.testing.assert_close(*([weight.grad for weight in model.q_net.parameters()] for model in (played, plain)))
+        th.testing.assert_close(played.q_values(observation), plain.q_values(observation))
+    assert played._update._player._tapes
+    assert not plain._update._player._tapes
+
+
+def test_operations_without_a_kernel_and_writes_in_place_are_played_too():
+    def function(values):
+        scaled = th.zeros(3).add_(values.sin(), alpha=2)
+        largest, _ = scaled.view(1, 3).max(dim=1)
+        return th.add(scaled, largest, alpha=3)
+
+    tape = Tape(function, [np.float32([1, 2, 3])])
+    for values in np.random.randn(3, 3).astype(np.float32):
+        th.testing.assert_close(tape.play([values]), function(th.from_numpy(values)))
+
+
+def replace_weights(model):
+    model.policy.load_from_vector(model.policy.parameters_to_vector() + 1)
+
+
+def replace_layer(model):
+    model.q_net.q_net[1] = nn.Tanh()
+
+
+def replace_network(model):
+    model.policy.q_net = model.policy.make_q_net()
+
+
+def add_hook(model):
+    model.q_net.q_net[0].register_forward_hook(lambda _, __, output: -output)
+
+
+@pytest.mark.parametrize("change", [replace_weights, replace_layer, replace_network, add_hook])
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))])
+def test_q_values_follow_changes_to_the_network(change, duplicate):
+    model = small_model(Noise(VECTOR)).learn(40)
+    before = model.q_values([2.0])
+    model = duplicate(model)
+    change(model)
+    assert model.q_values([2.0]) == pytest.approx(model.policy.q_net(th.tensor([[2.0]]))[0].tolist(), rel=1e-4, abs=1e-6)
+    assert model.q_values([2.0]) != pytest.approx(before)
+
+
+def test_a_layer_frozen_during_training_stays_still():
+    model = small_model(Noise(VECTOR)).learn(40)
+    frozen, free = model.q_net.q_net[0].weight.requires_grad_(False), model.q_net.q_net[2].weight
+    frozen_before, free_before = frozen.clone(), free.clone()
+    model.train(3, 8)
+    assert th.equal(frozen, frozen_before)
+    assert not th.equal(free, free_before)
+
+
+def test_a_copied_model_trains_its_own_weights():
+    model = small_model(Noise(VECTOR)).learn(40)
+    twin = copy.deepcopy(model)
+    twin.train(3, 8), model.train(3, 8)
+    th.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+
+
+def test_many_threads_may_predict_at_once():
+    model = small_model(Noise(VECTOR))
+    observations = np.random.randn(400, 50, 1).astype(np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(model.q_values, observations)), list(map(model.q_values, observations)))

@@ -1,0 +1,93 @@
+"""Small envs, buffers and models that the tests share."""
+
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_dqnplus import DQNPlus, ReplayBufferPlus
+
+ALL_OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "target_update_interval": 10_000}
+IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+VECTOR = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+MIXED = spaces.Dict(image=IMAGE, vector=spaces.Box(-1, 1, (3,)), cell=spaces.Discrete(4))
+
+
+class Counter(gym.Env):
+    """Observes how many steps this episode has lasted, and is cut off after `length` of them."""
+
+    observation_space = VECTOR
+
+    def __init__(self, length=1000, reward=1.0, start=0):
+        self.length, self.reward = length, reward
+        self.action_space = spaces.Discrete(2, start=start)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.count += 1
+        return np.float32([self.count]), self.reward, False, self.count == self.length, {}
+
+
+class Noise(gym.Env):
+    """Random observations from any space."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, observation_space):
+        self.observation_space = observation_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action), self.np_random.random() < 0.1, False, {}
+
+
+def small_model(env, policy="MlpPolicy", algorithm=DQNPlus, **kwargs):
+    defaults = {"buffer_size": 500, "learning_starts": 16, "batch_size": 8, "seed": 0, "device": "cpu"}
+    return algorithm(policy, env, **defaults | kwargs)
+
+
+def small_buffer(capacity=16, space=VECTOR, **kwargs):
+    defaults = {"gamma": 0.5, "n_steps": 3, "per_eps": 0, "seed": 0, "device": "cpu"}
+    return ReplayBufferPlus(capacity, space, spaces.Discrete(2), **defaults | kwargs)
+
+
+def add_steps(buffer, rewards, ending=None):
+    """Add one env's steps, each observing its reward before and its reward plus a half after."""
+    for number, reward in enumerate(rewards, start=1):
+        done = ending is not None and number == len(rewards)
+        infos = [{"TimeLimit.truncated": done and ending == "truncated"}]
+        buffer.add(np.float32([[reward]]), np.float32([[reward + 0.5]]), np.zeros(1, int), [reward], [done], infos)
+    return buffer
+
+
+def everything(buffer):
+    return buffer._get_samples(np.arange(buffer.size() * buffer.n_envs))
+
+
+def flat(tensor):
+    return tensor.flatten().tolist()
+
+
+def frequencies(buffer, batches=200):
+    indices = np.concatenate([buffer.sample(100).indices for _ in range(batches)])
+    return np.bincount(indices, minlength=buffer.size() * buffer.n_envs) / len(indices)
+
+
+def run_python(*arguments, cwd, env=None, python=sys.executable):
+    """Run Python in a new process, and return all that it printed."""
+    result = subprocess.run(
+        [python, *map(str, arguments)], cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert result.returncode == 0, result.stdout
+    return result.stdout
