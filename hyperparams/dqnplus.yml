@@ -1,23 +1,56 @@
-default:
-  n_timesteps: !!float 1e6
-  policy: MlpPolicy
+# rl-zoo3 recipes for `--algo dqnplus`. Arguments that an entry leaves out take DQNPlus's defaults.
 
+default:
+  policy: MlpPolicy
+  n_timesteps: !!float 1e6
+
+# The zoo's DQN recipe with all five additions on.
+atari:
+  env_wrapper:
+    - sb3_dqnplus.envs.atari.AtariFrames
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  buffer_size: 1000000
+  learning_starts: 20000
+  learning_rate: !!float 1e-4
+  tau: 0.0005
+  reward_clip: 1
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.01
+
+# The lake has few distinct pictures and each is computed once, so many envs and large batches cost little.
 FrozenLakeCrop-v0: &lake
   policy: FrozenLakePolicy
-  n_timesteps: !!float 1.2e5
-  n_envs: 16
-  train_freq: 4
+  monitor_kwargs: dict(info_keywords=("is_success",))
+  n_timesteps: !!float 2e5
+  n_envs: 128
+  train_freq: 1
   batch_size: 256
-  buffer_size: 200000
   learning_starts: 2000
   learning_rate: lin_5e-4
-  gamma: 0.99
+  loss: huber
+  tau: 0.003
+  # The best actions lead by about 0.01. Multi-step returns and priorities both bias the values by more than that.
   n_steps: 1
   prioritized: false
-  loss: huber
-  tau: 0.005
   exploration_fraction: 0.3
   exploration_final_eps: 0.2
+
+FrozenLakeCropNoSlip-v0:
+  <<: *lake
+  n_timesteps: !!float 5e4
+  gamma: 0.9
+
+FrozenLakeCrop8x8-v0:
+  <<: *lake
+  n_timesteps: !!float 4e5
+  n_envs: 256
+  batch_size: 512
+  # The picture is 232x232, and 512 features would take 20 million weights.
+  policy_kwargs: dict(features_extractor_kwargs=dict(features_dim=128))
+  exploration_fraction: 0.6
+  exploration_final_eps: 0.1
 
 MsPacmanMean-v0:
   policy: MsPacmanPolicy
@@ -28,7 +61,6 @@ MsPacmanMean-v0:
   buffer_size: 100000
   learning_starts: 10000
   learning_rate: lin_5e-4
-  gamma: 0.99
   double_q: true
   dueling: true
   n_steps: 5
@@ -38,3 +70,30 @@ MsPacmanMean-v0:
   reward_clip: 1
   exploration_fraction: 0.15
   exploration_final_eps: 0.02
+
+CartPole-v1: &classic
+  policy: MlpPolicy
+  policy_kwargs: dict(net_arch=[128, 128])
+  n_timesteps: !!float 5e4
+  batch_size: 128
+  buffer_size: 100000
+  learning_starts: 1000
+  learning_rate: lin_1e-3
+  exploration_fraction: 0.2
+
+Acrobot-v1:
+  <<: *classic
+  n_timesteps: !!float 1e5
+
+MountainCar-v0:
+  <<: *classic
+  n_timesteps: !!float 1.2e5
+  learning_rate: lin_3e-3
+  n_steps: 5
+
+LunarLander-v3:
+  <<: *classic
+  n_timesteps: !!float 1e5
+  learning_rate: lin_2e-3
+  train_freq: 2
+  loss: mse

@@ -139,7 +139,9 @@ def test_each_env_explores_on_its_own_from_the_first_step(fraction, share_off_po
 
 
 def test_actions_need_not_start_at_zero():
-    env = gym.wrappers.TransformAction(Noise(spaces.Discrete(1)), lambda action: action + 5, spaces.Discrete(3, start=-5))
+    env = gym.wrappers.TransformAction(
+        Noise(spaces.Discrete(1)), lambda action: action + 5, spaces.Discrete(3, start=-5)
+    )
     model = small_model(env, gamma=0, learning_rate=0.01, exploration_final_eps=1).learn(1000)
     assert model.q_values(0) == pytest.approx([0, 1, 2], abs=0.05)
     assert model.predict(0, deterministic=True)[0] == -3
@@ -169,7 +171,11 @@ def test_logs_reach_tensorboard_under_the_progress_bar(tmp_path):
 
 def test_dicts_that_are_handed_in_are_left_alone():
     given = {
-        "policy_kwargs": {"normalize_images": False, "features_extractor_kwargs": {"features_dim": 8}, "optimizer_kwargs": {}},
+        "policy_kwargs": {
+            "normalize_images": False,
+            "features_extractor_kwargs": {"features_dim": 8},
+            "optimizer_kwargs": {},
+        },
         "replay_buffer_kwargs": {"handle_timeout_termination": True},
     }
     untouched = copy.deepcopy(given)

@@ -20,7 +20,9 @@ class Loop(gym.Env):
 
     def __init__(self, as_dict):
         self.as_dict = as_dict
-        self.observation_space = spaces.Dict(state=spaces.Discrete(3), idle=spaces.Box(0, 1)) if as_dict else spaces.Discrete(3)
+        self.observation_space = (
+            spaces.Dict(state=spaces.Discrete(3), idle=spaces.Box(0, 1)) if as_dict else spaces.Discrete(3)
+        )
 
     def observe(self, state):
         return {"state": state, "idle": np.zeros(1, np.float32)} if self.as_dict else state

@@ -12,7 +12,9 @@ SETTINGS = {"double_q": False, "n_steps": 5, "prioritized": "rank", "loss": "mse
 
 
 @pytest.mark.parametrize("dueling", [True, False])
-@pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MultiInputPolicy", MIXED)])
+@pytest.mark.parametrize(
+    ("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MultiInputPolicy", MIXED)]
+)
 def test_a_loaded_model_has_the_same_settings_and_learns_the_same(policy, space, dueling, tmp_path):
     model = small_model(Noise(space), policy, dueling=dueling, **SETTINGS).learn(40)
     model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
@@ -64,7 +66,11 @@ def test_priorities_survive_into_a_new_process(tmp_path):
 
 @pytest.mark.parametrize(
     "kwargs",
-    [{}, {"n_steps": 2}, {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}],
+    [
+        {},
+        {"n_steps": 2},
+        {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}},
+    ],
 )
 def test_sb3s_buffers_are_converted(kwargs, tmp_path):
     small_model(Counter(), algorithm=DQN, buffer_size=6, **kwargs).learn(8).save_replay_buffer(tmp_path / "buffer")
@@ -79,7 +85,9 @@ def test_sb3s_buffers_are_converted(kwargs, tmp_path):
     assert frequencies(buffer)[0] > 0.9
 
 
-@pytest.mark.parametrize(("env", "cause"), [(make_vec_env(Counter, 2), "n_envs=2"), (Noise(IMAGE), "observation_space")])
+@pytest.mark.parametrize(
+    ("env", "cause"), [(make_vec_env(Counter, 2), "n_envs=2"), (Noise(IMAGE), "observation_space")]
+)
 def test_a_buffer_that_does_not_fit_is_refused_and_the_old_one_kept(env, cause, tmp_path):
     small_model(env).save_replay_buffer(tmp_path / "buffer")
     model = small_model(Counter()).learn(8)

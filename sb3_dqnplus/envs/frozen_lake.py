@@ -2,7 +2,7 @@
 
 import os
 from functools import lru_cache
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -35,18 +35,19 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
                 f"CropAroundAgent needs a Frozen Lake made with render_mode='rgb_array', "
                 f"not {env.unwrapped} with render_mode={env.render_mode!r}."
             )
-        self.lake = env.unwrapped
+        self.lake = cast(Any, env.unwrapped)
         self.padding = clean("padding", padding, count(0))
         width, height = (side + 2 * self.padding for side in self.lake.cell_size)
-        self.observation_space: gym.spaces.Box = gym.spaces.Box(0, 255, (1, height, width), np.uint8)
-        self._views = _view_cache(type(self.lake), self.lake.desc.tobytes(), self.lake.ncol, self.padding)
+        self._shape = (1, height, width)
+        self.observation_space = gym.spaces.Box(0, 255, self._shape, np.uint8)
+        self._views = _view_cache(type(self.lake).__name__, self.lake.desc.tobytes(), self.lake.ncol, self.padding)
 
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Else a window makes the process ignore SIGTERM.
         import pygame
 
         # A lake that already has a canvas never starts SDL's display.
-        self.lake.window_surface = pygame.Surface(self.lake.window_size)  # type: ignore[assignment]
+        self.lake.window_surface = pygame.Surface(self.lake.window_size)
 
     def view(self, cell: int, last_action: int | None = None) -> np.ndarray:
         """What the agent sees on `cell`. In some gymnasium versions its sprite faces `last_action`."""
@@ -55,7 +56,7 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return self._views[cell, last_action].copy()
 
     def _draw(self, cell: int, last_action: int | None) -> np.ndarray:
-        lake: Any = self.lake
+        lake = self.lake
         actual = getattr(lake, "s", None), getattr(lake, "lastaction", None)
         lake.s, lake.lastaction = cell, last_action
         picture = lake.render()
@@ -64,7 +65,7 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
         padded = np.pad(picture, [(self.padding,) * 2, (self.padding,) * 2, (0, 0)], constant_values=WHITE)
         row, column = divmod(cell, lake.ncol)
         left, top = column * lake.cell_size[0], row * lake.cell_size[1]
-        _, height, width = self.observation_space.shape
+        _, height, width = self._shape
         return (padded[None, top : top + height, left : left + width] @ LUMA).round().astype(np.uint8)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:

@@ -15,7 +15,9 @@ def success_probability(model: Any, env: gym.Env) -> float:
     """
     lake, view = env.get_wrapper_attr("lake"), env.get_wrapper_attr("view")
     last_actions = [*range(lake.action_space.n), None]
-    greedy = [model.predict(np.stack([view(cell, last) for last in last_actions]), deterministic=True)[0] for cell in lake.P]
+    greedy = [
+        model.predict(np.stack([view(cell, last) for last in last_actions]), deterministic=True)[0] for cell in lake.P
+    ]
     return _chance_from_start(env, lambda chances: np.take_along_axis(chances, np.array(greedy), axis=1))
 
 
@@ -32,7 +34,9 @@ def _chance_from_start(env: gym.Env, act: Callable[[np.ndarray], np.ndarray]) ->
     if env.spec is None or env.spec.max_episode_steps is None:
         raise ValueError(f"{env} has no time limit: make the lake with gym.make.")
     lake = env.get_wrapper_attr("lake")
-    moves = [(cell, action, *outcome[:2]) for cell in lake.P for action in lake.P[cell] for outcome in lake.P[cell][action]]
+    moves = [
+        (cell, action, *outcome[:2]) for cell in lake.P for action in lake.P[cell] for outcome in lake.P[cell][action]
+    ]
     cell, action, probability, destination = map(np.array, zip(*moves, strict=True))
 
     # Holes and the goal lead only to themselves, so the chance is that of being on the goal at the end.

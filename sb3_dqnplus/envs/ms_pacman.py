@@ -108,7 +108,11 @@ class MeanOfFrames(gym.ObservationWrapper, RecordConstructorArgs):
 
 
 def make_ms_pacman(
-    dilation: int = 2, color: Sequence[int] = WHITE, n_frames: int = 4, render_mode: str | None = None, **ale_kwargs: Any
+    dilation: int = 2,
+    color: Sequence[int] = WHITE,
+    n_frames: int = 4,
+    render_mode: str | None = None,
+    **ale_kwargs: Any,
 ) -> gym.Env:
     """Build `MsPacmanMean-v0`. Rewards are the game's own, and an episode is a whole game.
 

@@ -16,6 +16,6 @@ LOSSES: dict[str, Callable[[th.Tensor, th.Tensor], th.Tensor]] = {
 def td_targets(
     rewards: th.Tensor, dones: th.Tensor, discounts: th.Tensor, choosing_q: th.Tensor, valuing_q: th.Tensor
 ) -> th.Tensor:
-    """Return (B, 1) targets. At the next observations, (B, A) `choosing_q` picks an action and `valuing_q` values it."""
+    """Return (B, 1) targets. (B, A) `choosing_q` picks the next action, and `valuing_q` values it."""
     next_values = valuing_q.gather(1, choosing_q.argmax(dim=1, keepdim=True))
     return rewards + (1 - dones) * discounts * next_values

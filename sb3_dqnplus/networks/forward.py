@@ -27,7 +27,7 @@ def has_native_bf16(device: th.device) -> bool:
 
 def distinct_rows(parts: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor] | None:
     """Return one row of each content and every row's place among those, or None if few rows repeat."""
-    rows = [np.ascontiguousarray(part.numpy()).reshape(len(part), -1) for part in parts]
+    rows: list[Any] = [np.ascontiguousarray(part.numpy()).reshape(len(part), -1) for part in parts]
     contents = list(zip(*(map(xxh3_128_digest, part) for part in rows), strict=True))
     row_of = {content: row for row, content in enumerate(contents)}
     if len(row_of) > MOST_DISTINCT_SHARE * len(contents):

@@ -28,7 +28,9 @@ class QFunction:
                 q_values = self._player.play(self._compute, arrays)
                 return (q_values if is_batch else q_values[0]).copy()
         self._policy.set_training_mode(False)
-        q_values = self._compute(*(th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays))
+        q_values = self._compute(
+            *(th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays)
+        )
         return q_values if is_batch else q_values[0]
 
     @th.no_grad()

@@ -46,7 +46,7 @@ def _mean(out: np.ndarray, values: np.ndarray, *how: Any) -> Calls:
 
 def _places(index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     """The positions that `gather` reads and `scatter` writes, for whatever `index` holds at the time."""
-    places = list(np.indices(index.shape))
+    places: list[Any] = list(np.indices(index.shape))
     places[axis] = index
     return tuple(places)
 
@@ -73,7 +73,9 @@ def _huber_slope(out: np.ndarray, values: np.ndarray, targets: np.ndarray) -> Ca
     return [partial(np.subtract, values, targets, out), *clip]
 
 
-def _huber(out: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int = 1, beta: float = 1) -> Calls | None:
+def _huber(
+    out: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int = 1, beta: float = 1
+) -> Calls | None:
     if reduction != UNREDUCED or beta != 1:
         return None
     slope = np.empty_like(out)

@@ -35,7 +35,10 @@ class Player:
         # Holding these keeps their ids from being reused.
         self._modules, self._weights = list(networks.modules())[1:], list(networks.parameters())
         self._hooks = [getattr(module, f"_{kind}_hooks") for module in self._modules for kind in HOOK_KINDS]
-        members = [self._root._modules, *(kind for module in self._modules for kind in (module._modules, module._parameters))]
+        members = [
+            self._root._modules,
+            *(kind for module in self._modules for kind in (module._modules, module._parameters)),
+        ]
         self._members = [kind.values() for kind in members if kind]
         self._is_plain = all(type(module) in self._plain_types for module in self._modules) and all(
             weight.is_cpu and weight.dtype == th.float32 and not weight._backward_hooks for weight in self._weights

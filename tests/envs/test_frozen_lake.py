@@ -42,7 +42,11 @@ def test_every_live_cell_looks_different(env_id):
 
 @pytest.mark.parametrize(
     ("desc", "padding", "shape"),
-    [(None, 20, (1, 104, 104)), (["SF", "FF", "HG"], 0, (1, 64, 64)), (generate_random_map(10, seed=0)[-3:], 7, (1, 78, 65))],
+    [
+        (None, 20, (1, 104, 104)),
+        (["SF", "FF", "HG"], 0, (1, 64, 64)),
+        (generate_random_map(10, seed=0)[-3:], 7, (1, 78, 65)),
+    ],
 )
 def test_the_observation_is_the_gray_crop_of_what_the_lake_renders(desc, padding, shape):
     desc = desc and ["S" + desc[0][1:], *desc[1:]]
@@ -53,7 +57,9 @@ def test_the_observation_is_the_gray_crop_of_what_the_lake_renders(desc, padding
         gray = np.pad(env.render() @ [0.299, 0.587, 0.114], padding, constant_values=255)
         row, column = divmod(env.lake.s, env.lake.ncol)
         assert (observation.shape, observation.dtype) == (shape, np.uint8)
-        np.testing.assert_allclose(observation[0], gray[row * height :, column * width :][: shape[1], : shape[2]], atol=0.51)
+        np.testing.assert_allclose(
+            observation[0], gray[row * height :, column * width :][: shape[1], : shape[2]], atol=0.51
+        )
         observation[:] = 0  # Must not reach the cache.
         observation, _, terminated, _, _ = env.step(np.array(env.np_random.integers(4)))
         if terminated:
@@ -76,7 +82,9 @@ def test_reports_success_and_draws_each_view_once(path, success):
 def test_the_exact_chance_of_a_policy_agrees_with_playing_it():
     env = gym.make("FrozenLakeCrop-v0")
     plan = [LEFT, UP, UP, UP, LEFT, LEFT, LEFT, LEFT, UP, DOWN, LEFT, LEFT, LEFT, RIGHT, DOWN, LEFT]
-    action_of = {env.unwrapped.view(cell, last).tobytes(): plan[cell] for cell in range(16) for last in (*range(4), None)}
+    action_of = {
+        env.unwrapped.view(cell, last).tobytes(): plan[cell] for cell in range(16) for last in (*range(4), None)
+    }
     model = SimpleNamespace(predict=lambda views, deterministic: ([action_of[view.tobytes()] for view in views], None))
     wins = 0
     for seed in range(600):
@@ -96,8 +104,15 @@ def test_a_lake_that_cannot_be_drawn_is_refused():
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_runs_quietly_without_a_display_and_stays_killable():
-    script = "import gymnasium, sb3_dqnplus, time; gymnasium.make('FrozenLakeCrop-v0').reset(); print('ready'); time.sleep(60)"
-    bare = {name: value for name, value in os.environ.items() if not name.startswith(("SDL", "PYGAME", "DISPLAY", "XDG"))}
+    script = """
+import gymnasium, sb3_dqnplus, time
+gymnasium.make("FrozenLakeCrop-v0").reset()
+print("ready")
+time.sleep(60)
+"""
+    bare = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SDL", "PYGAME", "DISPLAY", "XDG"))
+    }
     command = [sys.executable, "-u", "-c", script]
     with subprocess.Popen(command, env=bare, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         first_line = process.stdout.readline()

@@ -48,10 +48,16 @@ def test_train_writes_td_errors_back_as_priorities():
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.05, 10])
-@pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MultiInputPolicy", MIXED)])
+@pytest.mark.parametrize(
+    ("policy", "space"), [("MlpPolicy", VECTOR), ("CnnPolicy", IMAGE), ("MultiInputPolicy", MIXED)]
+)
 def test_with_every_switch_off_updates_match_sb3s(policy, space, max_grad_norm):
     # With Adam's tiny default epsilon, a gradient that is all rounding error would move its weight by a full step.
-    shared = {"learning_rate": 1e-3, "max_grad_norm": max_grad_norm, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-4}}}
+    shared = {
+        "learning_rate": 1e-3,
+        "max_grad_norm": max_grad_norm,
+        "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-4}},
+    }
     ours = small_model(Noise(space), policy, precision="fp32", learning_starts=100, **ALL_OFF, **shared).learn(40)
     theirs = small_model(Noise(space), policy, DQN, **shared)
     for weight in ours.q_net_target.parameters():

@@ -62,7 +62,9 @@ def mixed(vectors):
         (lambda: custom_model(space=MIXED), lambda: mixed(th.rand(2, 3).repeat(16, 1)), 6),
     ],
 )
-def test_each_distinct_image_is_computed_once_with_the_same_values_and_gradients(make_model, make_observations, n_computed):
+def test_each_distinct_image_is_computed_once_with_the_same_values_and_gradients(
+    make_model, make_observations, n_computed
+):
     network, observations = make_model().q_net, make_observations()
     plain, forward, scale = copy.deepcopy(network), TunedForward(network), th.randn(32, 3)
     outputs = watch_first_convolution(network)

@@ -16,7 +16,9 @@ PICTURES = spaces.Dict(number=VECTOR, picture=spaces.Box(0, 255, (2, 16, 16), np
 
 def test_keeps_sb3s_interface():
     assert issubclass(ReplayBufferPlus, ReplayBuffer)
-    assert list(inspect.signature(ReplayBufferPlus.add).parameters) == list(inspect.signature(ReplayBuffer.add).parameters)
+    assert list(inspect.signature(ReplayBufferPlus.add).parameters) == list(
+        inspect.signature(ReplayBuffer.add).parameters
+    )
     batch = add_steps(small_buffer(), [1, 2]).sample(5)
     assert batch._fields == (*ReplayBufferSamples._fields, "weights", "indices")
     assert [tuple(field.shape) for field in batch] == [(5, 1)] * 7 + [(5,)]
@@ -68,7 +70,9 @@ def test_random_operations_agree_with_plain_lists(seed):
     rng = np.random.default_rng(seed)
     n_envs, n_rows, n_steps = rng.choice([1, 3]), rng.choice([1, 2, 9, 70]), rng.choice([1, 3, 5])
     kind = [False, "proportional", "rank", "greedy"][seed % 4]
-    buffer = small_buffer(n_rows * n_envs, PICTURES, n_envs=n_envs, n_steps=n_steps, prioritized=kind, per_alpha=1, per_beta=1)
+    buffer = small_buffer(
+        n_rows * n_envs, PICTURES, n_envs=n_envs, n_steps=n_steps, prioritized=kind, per_alpha=1, per_beta=1
+    )
     histories, highest = [[] for _ in range(n_envs)], 1.0
 
     def step_at(slot):
@@ -97,7 +101,9 @@ def test_random_operations_agree_with_plain_lists(seed):
             batch = buffer.sample(6)
             places = [step_at(slot) for slot in batch.indices]
             steps = [history[start] for history, start in places]
-            totals, discounts, afters, dones = zip(*(naive_transition(*place, n_steps, 0.5) for place in places), strict=True)
+            totals, discounts, afters, dones = zip(
+                *(naive_transition(*place, n_steps, 0.5) for place in places), strict=True
+            )
             assert flat(batch.rewards) == pytest.approx(totals, abs=1e-5)
             assert (flat(batch.discounts), flat(batch.dones)) == (list(discounts), list(dones))
             assert flat(batch.actions) == [step.before % 2 for step in steps]

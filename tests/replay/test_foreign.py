@@ -42,7 +42,11 @@ class TaggedBuffer(ReplayBufferPlus):
 
 
 def test_a_subclass_of_our_buffer_gives_everything():
-    buffer = small_model(Counter(), replay_buffer_class=TaggedBuffer, replay_buffer_kwargs={"tag": 7}).learn(40).replay_buffer
+    buffer = (
+        small_model(Counter(), replay_buffer_class=TaggedBuffer, replay_buffer_kwargs={"tag": 7})
+        .learn(40)
+        .replay_buffer
+    )
     assert (buffer.tag, buffer.n_steps, buffer.prioritized) == (7, 3, True)
 
 

@@ -12,7 +12,10 @@ from sb3_dqnplus.tape.recording import Tape
 from tests.toys import ALL_OFF, IMAGE, VECTOR, Noise, small_model
 
 FLAT_DICT = spaces.Dict(
-    box=spaces.Box(-1, 1, (2, 3), np.float64), cell=spaces.Discrete(5), cells=spaces.MultiDiscrete([2, 3]), bits=spaces.MultiBinary(3)
+    box=spaces.Box(-1, 1, (2, 3), np.float64),
+    cell=spaces.Discrete(5),
+    cells=spaces.MultiDiscrete([2, 3]),
+    bits=spaces.MultiBinary(3),
 )
 
 
@@ -33,11 +36,17 @@ def silence_tapes(model):
         (spaces.Discrete(7), {}),
         (IMAGE, {}),
         (FLAT_DICT, {}),
-        *((VECTOR, {"policy_kwargs": {"activation_fn": kind}}) for kind in (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh)),
+        *(
+            (VECTOR, {"policy_kwargs": {"activation_fn": kind}})
+            for kind in (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh)
+        ),
     ],
 )
 def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
-    played, plain = (small_model(Noise(space), "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy", learning_rate=0, **kwargs) for _ in range(2))
+    played, plain = (
+        small_model(Noise(space), "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy", learning_rate=0, **kwargs)
+        for _ in range(2)
+    )
     played.learn(60), silence_tapes(plain)
     for _ in range(3):
         for weight in played.policy.parameters():
@@ -80,13 +89,17 @@ def add_hook(model):
 
 
 @pytest.mark.parametrize("change", [replace_weights, replace_layer, replace_network, add_hook])
-@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))])
+@pytest.mark.parametrize(
+    "duplicate", [lambda model: model, copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))]
+)
 def test_q_values_follow_changes_to_the_network(change, duplicate):
     model = small_model(Noise(VECTOR)).learn(40)
     before = model.q_values([2.0])
     model = duplicate(model)
     change(model)
-    assert model.q_values([2.0]) == pytest.approx(model.policy.q_net(th.tensor([[2.0]]))[0].tolist(), rel=1e-4, abs=1e-6)
+    assert model.q_values([2.0]) == pytest.approx(
+        model.policy.q_net(th.tensor([[2.0]]))[0].tolist(), rel=1e-4, abs=1e-6
+    )
     assert model.q_values([2.0]) != pytest.approx(before)
 
 
@@ -110,4 +123,6 @@ def test_many_threads_may_predict_at_once():
     model = small_model(Noise(VECTOR))
     observations = np.random.randn(400, 50, 1).astype(np.float32)
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_array_equal(list(pool.map(model.q_values, observations)), list(map(model.q_values, observations)))
+        np.testing.assert_array_equal(
+            list(pool.map(model.q_values, observations)), list(map(model.q_values, observations))
+        )

@@ -1,0 +1,32 @@
+"""Learn to cross the slippery lake from pixels, and compute the agent's exact chance of success."""
+
+import argparse
+
+import gymnasium as gym
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.envs.lake_odds import best_success_probability, success_probability
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=200_000)
+args = parser.parse_args()
+
+model = DQNPlus(
+    "FrozenLakePolicy",
+    make_vec_env("FrozenLakeCrop-v0", n_envs=128),
+    learning_rate=LinearSchedule(5e-4, 0, 1),
+    learning_starts=2000,
+    batch_size=256,
+    train_freq=1,
+    tau=0.003,
+    n_steps=1,
+    prioritized=False,
+    exploration_fraction=0.3,
+    exploration_final_eps=0.2,
+)
+model.learn(args.steps, progress_bar=True).save("frozen_lake")
+
+lake = gym.make("FrozenLakeCrop-v0")
+print(f"Chance of success: {success_probability(model, lake):.3f} (the limit is {best_success_probability(lake):.3f})")

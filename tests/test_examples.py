@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.toys import run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "result"),
+    [
+        ("quick_start.py", ["--steps", 400], r"Mean score: \d"),
+        ("frozen_lake.py", ["--steps", 2400], r"Chance of success: 0\.\d+ \(the limit is 0\.744\)"),
+        ("ms_pacman.py", ["--steps", 200, "--games", 1], r"Mean score: \d"),
+    ],
+)
+def test_examples_run(script, options, result, tmp_path):
+    assert re.search(result, run_python(ROOT / "examples" / script, *options, cwd=tmp_path))
+    assert list(tmp_path.glob("*.zip"))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_manuals_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(re.sub(r"learn\([\d_]+", "learn(120", code), names)
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []

@@ -1,0 +1,34 @@
+import argparse
+import importlib.util
+from pathlib import Path
+
+import pytest
+import yaml
+from rl_zoo3.exp_manager import ExperimentManager
+
+from sb3_dqnplus import zoo
+
+RECIPES = yaml.safe_load(Path(zoo.CONFIG).read_text())
+STAND_INS = {"default": "FrozenLake-v1", "atari": "ALE/Pong-v5"}
+
+
+def manager(env_id, folder, algo="dqnplus", **kwargs):
+    zoo.register()
+    kwargs |= {"log_interval": -1}
+    return ExperimentManager(argparse.Namespace(), algo, env_id, str(folder), eval_freq=-1, verbose=0, **kwargs)
+
+
+@pytest.mark.parametrize("entry", RECIPES)
+def test_every_recipe_trains(entry, tmp_path):
+    if entry.startswith("LunarLander") and not importlib.util.find_spec("Box2D"):
+        pytest.skip("needs gymnasium[box2d]")
+    brief = {"n_envs": 2, "learning_starts": 60, "batch_size": 4}
+    experiment = manager(STAND_INS.get(entry, entry), tmp_path, n_timesteps=70, hyperparams=brief)
+    model, _ = experiment.setup_experiment()
+    experiment.learn(model)
+    assert model._n_updates > 0
+
+
+def test_other_configs_are_left_alone(tmp_path):
+    assert manager("CartPole-v1", tmp_path, config="hyperparams/dqnplus.yml").config == "hyperparams/dqnplus.yml"
+    assert Path(manager("CartPole-v1", tmp_path, algo="dqn").config).parts[-3:] == ("rl_zoo3", "hyperparams", "dqn.yml")
