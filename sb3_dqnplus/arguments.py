@@ -86,6 +86,8 @@ RULES = {
     "greedy_fraction": FRACTION,
     "loss": choice("huber", "mse"),
     "reward_clip": POSITIVE | words("True or None", dict.fromkeys(_ON, 1.0) | dict.fromkeys((*_OFF, "none"))),
+    "compile": SWITCH,
+    "n_threads": count(1) | words("None", {"none": None}),
     "precision": choice("auto", "fp32", "bf16"),
 }
 

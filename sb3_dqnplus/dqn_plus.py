@@ -27,6 +27,7 @@ from sb3_dqnplus.networks.q_function import QFunction
 from sb3_dqnplus.parts import Observations, split_space
 from sb3_dqnplus.replay import foreign
 from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
+from sb3_dqnplus.threads import ThreadBudget
 
 SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
 
@@ -55,6 +56,8 @@ class DQNPlus(DQN):
     :param loss: "huber" or "mse".
     :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
     :param precision: Of image extractors during updates: "fp32", "bf16", or "auto" for bf16 where it is native.
+    :param compile: Run the update through `torch.compile`, which on a GPU also captures it as CUDA graphs.
+    :param n_threads: Torch's threads during `learn`. By default, what suits the network and the free cores.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
@@ -100,6 +103,8 @@ class DQNPlus(DQN):
         loss: str = "huber",
         reward_clip: float | None = None,
         precision: str = "auto",
+        compile: bool = False,
+        n_threads: int | None = None,
     ) -> None:
         super().__init__(
             policy,
@@ -139,6 +144,8 @@ class DQNPlus(DQN):
         self.loss = loss
         self.reward_clip = reward_clip
         self.precision = precision
+        self.compile = compile
+        self.n_threads = n_threads
         # How far epsilon and beta have come, from 0 to 1. Continuing a run never moves it back.
         self._annealed = 0.0
         self._steps_since_target_update = 0
@@ -172,11 +179,17 @@ class DQNPlus(DQN):
             self.exploration_schedule = ConstantSchedule(self.exploration_final_eps)
 
         self._rng = np.random.default_rng(np.random.randint(2**31))
+        self._thread_budget = ThreadBudget()
         self._forward = TunedForward(self.q_net)
         self._q_function = QFunction(self.policy, self._forward)
-        self._target_network = TargetNetwork(self.q_net, self.q_net_target)
+        self._setup_update()
+
+    def _setup_update(self) -> None:
         bf16 = self.precision == "bf16" or (self.precision == "auto" and has_native_bf16(self.device))
-        self._update = Update(self.policy, self._forward, double_q=self.double_q, loss=self.loss, bf16=bf16)
+        self._update = Update(
+            self.policy, self._forward, double_q=self.double_q, loss=self.loss, bf16=bf16, compile=self.compile
+        )
+        self._target_network = TargetNetwork(self.policy.q_net, self.policy.q_net_target)
 
     def _defaults(self) -> dict[str, Any]:
         """The defaults that depend on other arguments."""
@@ -276,7 +289,12 @@ class DQNPlus(DQN):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfDQNPlus:
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        self._setup_update()  # Its switches are attributes, which may have changed.
+        work = self.batch_size * sum(weight.numel() for weight in self.q_net.parameters())
+        with self._thread_budget.applied(self.n_threads, work):
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
 
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
@@ -337,6 +355,7 @@ class DQNPlus(DQN):
 
         loss = mean_q = td_error = 0.0
         for _ in range(gradient_steps):
+            self._thread_budget.adjust()
             batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
             outcome = self._update(batch, self.max_grad_norm)
             self._n_updates += 1
@@ -358,7 +377,7 @@ class DQNPlus(DQN):
     def _excluded_save_params(self) -> list[str]:
         # A default is left out so that it is derived again, from the arguments as `load` overrides them.
         defaults = [name for name, value in self._defaults_taken.items() if getattr(self, name) == value]
-        rebuilt = ["_defaults_taken", "_forward", "_q_function", "_target_network", "_update", "_rng"]
+        rebuilt = ["_defaults_taken", "_forward", "_q_function", "_target_network", "_update", "_thread_budget", "_rng"]
         return [*super()._excluded_save_params(), *defaults, *rebuilt, "batch_norm_stats", "batch_norm_stats_target"]
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:

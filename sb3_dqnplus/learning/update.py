@@ -26,13 +26,19 @@ class Outcome(NamedTuple):
 
 
 class Update:
-    def __init__(self, policy: DQNPolicy, forward: TunedForward, *, double_q: bool, loss: str, bf16: bool) -> None:
+    def __init__(
+        self, policy: DQNPolicy, forward: TunedForward, *, double_q: bool, loss: str, bf16: bool, compile: bool
+    ) -> None:
         self._policy, self._forward = policy, forward
         self._double_q, self._loss, self._bf16 = double_q, LOSSES[loss], bf16
         self._weights = list(policy.q_net.parameters())
         self._keys = list(split_space(policy.observation_space))
         self._first_action = int(policy.q_net.action_space.start)
         self._player = Player(policy, ["q_net", "q_net_target"], PLAIN_MODULES)
+        self._may_tape = not (forward.has_images or compile)
+        self._has_modes = not all(type(module) in PLAIN_MODULES for module in policy.q_net.modules())
+        # On a GPU, this mode replays the forward and backward passes as CUDA graphs.
+        self._losses = th.compile(self.losses, mode="reduce-overhead", dynamic=False) if compile else self.losses
         self._optimizer_step = OptimizerStep()
 
     def __call__(self, batch: Batch, max_grad_norm: float) -> Outcome:
@@ -40,7 +46,7 @@ class Update:
         before, after = split(batch.observations), split(batch.next_observations)
         tensors = [batch.actions, batch.dones, batch.rewards, batch.discounts, batch.weights]
         tensors += [side[key] for side in (before, after) for key in self._keys]
-        if self._player.can_play(len(batch.indices)):
+        if self._may_tape and self._forward.suits_a_tape(len(batch.indices)) and self._player.can_play():
             report, gradients = self._player.play(self._differentiate, [tensor.numpy() for tensor in tensors])
             for weight, gradient in zip(self._weights, gradients, strict=True):
                 weight.grad = gradient
@@ -65,7 +71,7 @@ class Update:
         before, after = (join(dict(zip(self._keys, side, strict=True))) for side in (parts[:n_keys], parts[n_keys:]))
         for weight in self._weights:
             weight.grad = None
-        loss, q_values, td_errors = self.losses(before, actions, after, dones, rewards, discounts, weights)
+        loss, q_values, td_errors = self._losses(before, actions, after, dones, rewards, discounts, weights)
         loss.backward()
 
         gradients = [weight.grad for weight in self._weights]
@@ -89,11 +95,15 @@ class Update:
             valuing_q = choosing_q = self._forward(target, next_observations, self._bf16)
             if self._double_q:
                 # Choose as when acting: without dropout, and without moving batch norm's statistics.
-                self._policy.set_training_mode(False)
+                self._set_training_mode(False)
                 choosing_q = self._forward(online, next_observations, self._bf16)
             targets = td_targets(rewards, dones, discounts, choosing_q, valuing_q)
 
-        self._policy.set_training_mode(True)
+        self._set_training_mode(True)
         q_values = self._forward(online, observations, self._bf16).gather(1, actions.long() - self._first_action)
         loss = (weights * self._loss(q_values, targets)).mean()
         return loss, q_values.detach(), (targets - q_values.detach()).abs()
+
+    def _set_training_mode(self, training: bool) -> None:
+        if self._has_modes:
+            self._policy.set_training_mode(training)

@@ -1,5 +1,6 @@
 """Runs a Q-network with its image extractors on the fast path: channels last, bf16, each distinct image once."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +18,8 @@ from sb3_dqnplus.parts import join, split, split_space
 
 # Each batch size has its own convolution kernels to prepare, which a handful of repeats does not pay for.
 MOST_DISTINCT_SHARE = 0.8
+# A tape keeps every intermediate result, and on a large batch the arithmetic dominates anyway.
+LARGEST_TAPED_BATCH = 1024
 
 
 def has_native_bf16(device: th.device) -> bool:
@@ -27,6 +30,8 @@ def has_native_bf16(device: th.device) -> bool:
 
 def distinct_rows(parts: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor] | None:
     """Return one row of each content and every row's place among those, or None if few rows repeat."""
+    if len(parts[0]) == 1:
+        return None
     rows: list[Any] = [np.ascontiguousarray(part.numpy()).reshape(len(part), -1) for part in parts]
     contents = list(zip(*(map(xxh3_128_digest, part) for part in rows), strict=True))
     row_of = {content: row for row, content in enumerate(contents)}
@@ -34,6 +39,11 @@ def distinct_rows(parts: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor] | None:
         return None
     place_of = {content: place for place, content in enumerate(row_of)}
     return th.tensor(list(row_of.values())), th.tensor([place_of[content] for content in contents])
+
+
+def _channels_last(images: th.Tensor) -> th.Tensor:
+    """`contiguous(memory_format=channels_last)`, but faster for few channels, and also effective for just one."""
+    return th.stack(images.unbind(dim=1), dim=-1).permute(0, 3, 1, 2)
 
 
 class Branch:
@@ -44,7 +54,7 @@ class Branch:
         has_weights = next(extractor.parameters(), None) is not None
         self.images = {key for key, part in self.spaces.items() if has_weights and len(part.shape) == 3}
         self.scaled = {key for key, part in self.spaces.items() if normalize_images and is_image_space(part)}
-        self.layout = th.channels_last
+        self.channels_last = True
         self.drops_repeats = False
         if self.images:
             with th.no_grad(), th.random.fork_rng([device] if device.type == "cuda" else []):
@@ -63,7 +73,7 @@ class Branch:
         try:
             distinct = features(0, 1)
         except RuntimeError:  # Flattening with `view` needs the usual layout.
-            self.layout = th.contiguous_format
+            self.channels_last = False
             distinct = features(0, 1)
         # Batch norm fails the first test; dropout and augmentation, as modules or as functions, fail the second.
         rows_are_independent = th.allclose(features(0, 0, 0, 1), distinct[[0, 0, 0, 1]], rtol=1e-4, atol=1e-5)
@@ -73,7 +83,8 @@ class Branch:
     def select(self, observations: PyTorchObs) -> tuple[PyTorchObs, th.Tensor | None]:
         """The rows worth computing, and each given row's place among them if repeats were dropped."""
         parts = split(observations)
-        if self.drops_repeats and (found := distinct_rows(list(parts.values()))):
+        # A compiled graph has fixed shapes.
+        if self.drops_repeats and not th.compiler.is_compiling() and (found := distinct_rows(list(parts.values()))):
             rows, places = found
             return join({key: part.index_select(0, rows) for key, part in parts.items()}), places
         return observations, None
@@ -83,8 +94,8 @@ class Branch:
         parts = dict(split(observations))
         for key, part in parts.items():
             if key in self.images:
-                image = part.to(image_dtype, memory_format=self.layout, copy=True)
-                parts[key] = image.div_(255) if key in self.scaled else image
+                image = _channels_last(part) if self.channels_last else part
+                parts[key] = image.to(image_dtype, copy=True).div_(255) if key in self.scaled else image.to(image_dtype)
             else:
                 parts[key] = preprocess_obs(part, self.spaces[key], normalize_images=key in self.scaled)
         return join(parts)
@@ -105,6 +116,10 @@ class TunedForward:
             }
         self.has_images = any(branch.images for branch in self._branches.values())
 
+    def suits_a_tape(self, batch_size: int) -> bool:
+        """Whether a call is short enough to gain from a tape, and does the same operations whatever it is given."""
+        return 0 < batch_size <= (1 if self.has_images else LARGEST_TAPED_BATCH)
+
     def __call__(self, q_net: QNetwork, observations: Any, bf16: bool = False) -> th.Tensor:
         if not self.has_images:
             return q_net(observations)
@@ -113,7 +128,7 @@ class TunedForward:
             branch = self._branches[key]
             lowered = bf16 and bool(branch.images)
             distinct, places = branch.select(observations if key is None else observations[key])
-            with th.autocast(self.device.type, th.bfloat16, enabled=lowered):
+            with th.autocast(self.device.type, th.bfloat16) if lowered else nullcontext():
                 output = extractor(branch.prepare(distinct, th.bfloat16 if lowered else th.float32)).float()
             features.append(output if places is None else output.index_select(0, places))
         return q_net.q_net(th.cat(features, dim=1) if len(features) > 1 else features[0])

@@ -24,7 +24,7 @@ class QFunction:
         """Shape (actions,) for one observation and (B, actions) for a batch of B."""
         arrays, is_batch = self._as_batch(observation)
         with self._tapes_in_use:
-            if self._player.can_play(len(arrays[0])):
+            if self._forward.suits_a_tape(len(arrays[0])) and self._player.can_play():
                 q_values = self._player.play(self._compute, arrays)
                 return (q_values if is_batch else q_values[0]).copy()
         self._policy.set_training_mode(False)

@@ -13,8 +13,6 @@ from sb3_dqnplus.tape.recording import Tape
 
 HOOK_KINDS = ("forward", "forward_pre", "backward", "backward_pre")
 MOST_TAPES = 8
-# A tape keeps every intermediate result, and on a large batch the arithmetic dominates anyway.
-LARGEST_BATCH = 1024
 
 
 class Player:
@@ -53,10 +51,10 @@ class Player:
             *map(attrgetter("requires_grad"), self._weights),
         ]
 
-    def can_play(self, batch_size: int) -> bool:
+    def can_play(self) -> bool:
         if self._is_plain and self._fingerprint() != self._seen:
             self._inspect()
-        return self._is_plain and 0 < batch_size <= LARGEST_BATCH and not any(self._hooks)
+        return self._is_plain and not any(self._hooks)
 
     def play(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         """The outputs of `function`, valid until the next call. Ask `can_play` first."""

@@ -1,0 +1,63 @@
+"""Chooses how many threads torch uses while learning.
+
+Torch's threads spin as they wait for each other. With more of them than free cores, a run slows tenfold or worse.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch as th
+
+SECONDS_BETWEEN_LOOKS = 1.0
+# Weights times batch size, below which a second thread costs more than it saves.
+LEAST_SHARED_WORK = 2_000_000
+
+
+def _user_has_chosen() -> bool:
+    # Torch's two thread pools start at the same size, and `set_num_threads` changes only one.
+    in_code = th.get_num_threads() != th.get_num_interop_threads()
+    return in_code or bool(os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"})
+
+
+class ThreadBudget:
+    """Keeps torch to the cores that other processes leave free."""
+
+    def __init__(self) -> None:
+        self._most = 1
+        self._last_look = self._look()
+        self._free_cores = float(th.get_num_interop_threads())
+
+    @contextmanager
+    def applied(self, n_threads: int | None, work: int) -> Iterator[None]:
+        """Use `n_threads` if given, else the user's own setting, else what suits `work`. Restore the setting after."""
+        original = th.get_num_threads()
+        if n_threads is not None:
+            th.set_num_threads(n_threads)
+        elif not _user_has_chosen():
+            self._most = original if work >= LEAST_SHARED_WORK else 1
+            self._last_look = self._look()
+            self._fit()
+        try:
+            yield
+        finally:
+            self._most = 1
+            th.set_num_threads(original)
+
+    def adjust(self) -> None:
+        """Follow the load on the machine. Cheap enough to call before every update."""
+        if self._most > 1 and time.monotonic() - self._last_look[0] > SECONDS_BETWEEN_LOOKS:
+            (start, available_before), self._last_look = self._last_look, self._look()
+            self._free_cores = (self._last_look[1] - available_before) / (self._last_look[0] - start)
+            self._fit()
+
+    def _fit(self) -> None:
+        th.set_num_threads(max(1, min(self._most, round(self._free_cores))))
+
+    @staticmethod
+    def _look() -> tuple[float, float]:
+        """The time, and all the core-seconds so far that were idle or ours."""
+        cores = psutil.cpu_times()
+        return time.monotonic(), cores.idle + getattr(cores, "iowait", 0) + time.process_time()
