@@ -182,14 +182,18 @@ class DQNPlus(DQN):
         self._thread_budget = ThreadBudget()
         self._forward = TunedForward(self.q_net)
         self._q_function = QFunction(self.policy, self._forward)
+        self._update_built_from: tuple = ()
         self._setup_update()
 
     def _setup_update(self) -> None:
+        """Build the update, unless the switches and weights are as before: a new one must be recorded or compiled."""
         bf16 = self.precision == "bf16" or (self.precision == "auto" and has_native_bf16(self.device))
-        self._update = Update(
-            self.policy, self._forward, double_q=self.double_q, loss=self.loss, bf16=bf16, compile=self.compile
-        )
-        self._target_network = TargetNetwork(self.policy.q_net, self.policy.q_net_target)
+        switches = {"double_q": self.double_q, "loss": self.loss, "bf16": bf16, "compile": self.compile}
+        ingredients = (switches, list(map(id, self.policy.parameters())))
+        if ingredients != self._update_built_from:
+            self._update = Update(self.policy, self._forward, **switches)  # type: ignore[arg-type]
+            self._target_network = TargetNetwork(self.policy.q_net, self.policy.q_net_target)
+            self._update_built_from = ingredients
 
     def _defaults(self) -> dict[str, Any]:
         """The defaults that depend on other arguments."""
@@ -377,7 +381,16 @@ class DQNPlus(DQN):
     def _excluded_save_params(self) -> list[str]:
         # A default is left out so that it is derived again, from the arguments as `load` overrides them.
         defaults = [name for name, value in self._defaults_taken.items() if getattr(self, name) == value]
-        rebuilt = ["_defaults_taken", "_forward", "_q_function", "_target_network", "_update", "_thread_budget", "_rng"]
+        rebuilt = [
+            "_defaults_taken",
+            "_forward",
+            "_q_function",
+            "_target_network",
+            "_update",
+            "_update_built_from",
+            "_thread_budget",
+            "_rng",
+        ]
         return [*super()._excluded_save_params(), *defaults, *rebuilt, "batch_norm_stats", "batch_norm_stats_target"]
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:

@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.learning.compiling import compiled
 from sb3_dqnplus.learning.optimizer_step import OptimizerStep
 from sb3_dqnplus.learning.targets import LOSSES, td_targets
 from sb3_dqnplus.networks.forward import TunedForward
@@ -37,8 +38,7 @@ class Update:
         self._player = Player(policy, ["q_net", "q_net_target"], PLAIN_MODULES)
         self._may_tape = not (forward.has_images or compile)
         self._has_modes = not all(type(module) in PLAIN_MODULES for module in policy.q_net.modules())
-        # On a GPU, this mode replays the forward and backward passes as CUDA graphs.
-        self._losses = th.compile(self.losses, mode="reduce-overhead", dynamic=False) if compile else self.losses
+        self._losses = compiled(self.losses) if compile else self.losses
         self._optimizer_step = OptimizerStep()
 
     def __call__(self, batch: Batch, max_grad_norm: float) -> Outcome:

@@ -68,3 +68,14 @@ def test_plot_scripts(folder):
     )
     assert "DQNPLUS" in table
     assert LAKE in zoo("plots.plot_from_file", "-i", "curves.pkl", "--skip-timesteps", cwd=folder)
+
+
+def test_native_atari_envs_work_from_a_config(tmp_path):
+    (tmp_path / "native.yml").write_text(
+        "atari: {policy: CnnPolicy, n_timesteps: 1, vec_env_wrapper: sb3_dqnplus.envs.native_atari.use_native_atari}"
+    )
+    run = ["--algo", "dqnplus", "--env", "ALE/Breakout-v5"]
+    evaluate = ["--eval-freq", 400, "--eval-episodes", 1]
+    assert "Eval num_timesteps=400" in zoo("train", *run, "-conf", "native.yml", *evaluate, *BRIEFLY, cwd=tmp_path)
+    zoo("record_video", *run, "-f", "logs", "-n", 10, cwd=tmp_path)
+    assert list(tmp_path.glob("logs/dqnplus/*/videos/*.mp4"))

@@ -1,0 +1,1 @@
+"""Speed, memory and scores, measured beside the peers."""

@@ -1,0 +1,117 @@
+"""The speed of `learn()`, once updates have begun."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from typing import Any
+
+from benchmarks.harness import Table, new_processes, seconds_per_call
+from benchmarks.workloads import make_model
+
+SECONDS = 4.0
+SB3 = "stable_baselines3"
+
+
+def steps_per_second(library: str, workload: str, warm_up: float = 1.0, **kwargs: Any) -> float:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Stopwatch(BaseCallback):
+        """Notes the time and step between rollouts, from the first update on."""
+
+        def _init_callback(self) -> None:
+            self.marks: list[tuple[float, int]] = []
+
+        def _on_rollout_start(self) -> None:
+            if self.model._n_updates:
+                self.marks.append((time.perf_counter(), self.model.num_timesteps))
+
+        def _on_step(self) -> bool:
+            return not self.marks or self.marks[-1][0] - self.marks[0][0] < warm_up + SECONDS
+
+    stopwatch = Stopwatch()
+    make_model(library, workload, learning_starts=500, **kwargs).learn(10**9, stopwatch)
+    start, first_step = next(mark for mark in stopwatch.marks if mark[0] >= stopwatch.marks[0][0] + warm_up)
+    end, last_step = stopwatch.marks[-1]
+    return (last_step - first_step) / (end - start)
+
+
+def two_at_once(library: str, workload: str) -> float:
+    """The slower of two runs. Both are past their start-up for the whole of each other's warm-up and timing."""
+    with new_processes(2) as pool:
+        runs = [pool.submit(steps_per_second, library, workload, warm_up=2.5) for _ in range(2)]
+        return min(run.result() for run in runs)
+
+
+def tianshou_atari() -> float:
+    """Tianshou's DQN with double targets, 3 steps, priorities and a dueling head, on its own Atari wrappers."""
+    import gymnasium as gym
+    from tianshou.algorithm import DQN
+    from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
+    from tianshou.algorithm.optim import AdamOptimizerFactory
+    from tianshou.data import Collector, PrioritizedVectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+    from tianshou.env.atari.atari_network import DQNet, ScaledObsInputActionReprNet
+    from tianshou.env.atari.atari_wrapper import wrap_deepmind
+    from tianshou.utils.torch_utils import policy_within_training_step
+
+    from sb3_dqnplus.networks.dueling import DuelingLayer
+
+    envs = DummyVectorEnv([lambda: wrap_deepmind(gym.make("ale_py:MsPacmanNoFrameskip-v4"))])
+    network = DQNet(4, 84, 84, 9)
+    network.net[-1] = DuelingLayer(512, 9)
+    policy = DiscreteQLearningPolicy(
+        model=ScaledObsInputActionReprNet(network), action_space=gym.spaces.Discrete(9), eps_training=0.01
+    )
+    optimizer = AdamOptimizerFactory(lr=1e-4)
+    dqn = DQN(policy=policy, optim=optimizer, n_step_return_horizon=3, target_update_freq=250, huber_loss_delta=1.0)
+    buffer = PrioritizedVectorReplayBuffer(
+        100_000, 1, alpha=0.6, beta=0.4, ignore_obs_next=True, save_only_last_obs=True, stack_num=4
+    )
+    collector = Collector(dqn, envs, buffer, exploration_noise=True)
+    collector.collect(n_step=500, random=True, reset_before_collect=True)
+    with policy_within_training_step(policy):
+        return 4 / seconds_per_call(lambda: (collector.collect(n_step=4), dqn.update(buffer, 32)), SECONDS)
+
+
+def zoo_command_seconds(algo: str, *options: str) -> float:
+    """The zoo's own CartPole recipe for DQN, from typing the command to the saved model."""
+    from importlib.resources import files
+
+    command = ["-m", "rl_zoo3.train", "--algo", algo, "--env", "CartPole-v1", "--seed", "0", "-n", "20000"]
+    command += ["-conf", str(files("rl_zoo3") / "hyperparams" / "dqn.yml"), *options]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, check=True)
+        return time.perf_counter() - start
+
+
+def speeds(workload: str, peers: dict[str, str], fp32: bool = False, **kwargs: Any) -> dict[str, Any]:
+    contenders = peers | {"off": "off", "on": "on"}
+    measures = {name: partial(steps_per_second, library, workload, **kwargs) for name, library in contenders.items()}
+    return measures | {f"{name}, fp32": partial(measures[name], precision="fp32") for name in ("off", "on") if fp32}
+
+
+def sharing(workload: str) -> Table:
+    alone = partial(steps_per_second, "on", workload, n_threads=1)
+    return Table("steps/s", {"alone, one thread": alone, "two at once": partial(two_at_once, "on", workload)})
+
+
+OFF_IN_THE_ZOO = ("-params", "double_q:False", "dueling:False", "n_steps:1", "prioritized:False")
+TABLES = {
+    "atari": Table("steps/s", speeds("atari", {"SB3": SB3}, fp32=True) | {"Tianshou": tianshou_atari}),
+    "lake": Table("steps/s", speeds("lake", {"SB3": SB3}, fp32=True)),
+    "cartpole": Table("steps/s", speeds("cartpole", {"SB3": SB3, "SBX": "sbx"})),
+    "cartpole-zoo": Table("steps/s", speeds("cartpole-zoo", {"SB3": SB3, "SBX": "sbx"})),
+    "cartpole-8-envs": Table("steps/s", speeds("cartpole", {"SB3": SB3}, n_envs=8)),
+    "cartpole-64-envs": Table("steps/s", speeds("cartpole", {"SB3": SB3}, n_envs=64)),
+    "dict": Table("steps/s", speeds("dict", {"SB3": SB3})),
+    "two-cartpoles": sharing("cartpole-zoo"),
+    "two-ataris": sharing("atari"),
+    "zoo-command": Table(
+        "seconds",
+        {"SB3": partial(zoo_command_seconds, "dqn"), "off": partial(zoo_command_seconds, "dqnplus", *OFF_IN_THE_ZOO)},
+        more_is_better=False,
+    ),
+}

@@ -1,0 +1,65 @@
+"""Envs and hyperparameters that every library is given alike."""
+
+from importlib import import_module
+from typing import Any
+
+OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False}
+CARTPOLE_DEFAULTS = {"policy": "MlpPolicy", "learning_rate": 1e-4, "target_update_interval": 10_000}
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "atari": {
+        "policy": "CnnPolicy",
+        "buffer_size": 100_000,
+        "target_update_interval": 1000,
+        "exploration_final_eps": 0.01,
+    },
+    "lake": {"buffer_size": 50_000, "target_update_interval": 1000, "batch_size": 128, "train_freq": 1},
+    "cartpole": CARTPOLE_DEFAULTS,
+    "cartpole-zoo": {
+        "policy": "MlpPolicy",
+        "policy_kwargs": {"net_arch": [256, 256]},
+        "learning_rate": 2.3e-3,
+        "batch_size": 64,
+        "target_update_interval": 10,
+        "train_freq": 256,
+        "gradient_steps": 128,
+        "exploration_final_eps": 0.04,
+    },
+    "dict": CARTPOLE_DEFAULTS | {"policy": "MultiInputPolicy", "buffer_size": 50_000},
+}
+ENV_IDS = {"lake": "FrozenLakeCrop-v0", "cartpole": "CartPole-v1", "cartpole-zoo": "CartPole-v1"}
+
+
+def atari_envs(game: str = "MsPacman", n_envs: int = 1, **kwargs: Any) -> Any:
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
+
+    envs = make_atari_env(f"ale_py:{game}NoFrameskip-v4", n_envs, seed=0, **kwargs)
+    return VecTransposeImage(VecFrameStack(envs, 4))
+
+
+def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> Any:
+    """A DQN of "stable_baselines3" or "sbx"; or ours with its additions "off" or "on"."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.envs import SimpleMultiObsEnv
+
+    from sb3_dqnplus import DQNPlus
+    from sb3_dqnplus.networks.extractors import FrozenLakeCNN
+
+    # Epsilon is at its final value from the start, as it is for most of a real run. Updates keep pace with the envs.
+    arguments = {"seed": 0, "exploration_fraction": 1e-12, "gradient_steps": n_envs} | WORKLOADS[workload] | kwargs
+    if workload == "lake":
+        arguments |= {
+            "policy": "CnnPolicy",
+            "policy_kwargs": {"features_extractor_class": FrozenLakeCNN, "net_arch": []},
+        }
+    if workload == "atari":
+        env = atari_envs(n_envs=n_envs)
+    else:
+        env = make_vec_env(ENV_IDS.get(workload, SimpleMultiObsEnv), n_envs)
+    if library == "off":
+        return DQNPlus(env=env, **OFF | arguments)
+    if library == "on":
+        return DQNPlus(env=env, **arguments | {"target_update_interval": None})
+    if library == "sbx":  # Its default network is wider than SB3's.
+        arguments["policy_kwargs"] = {"n_units": arguments.get("policy_kwargs", {"net_arch": [64]})["net_arch"][0]}
+    return import_module(library).DQN(env=env, **arguments)

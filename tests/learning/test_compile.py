@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch as th
+
+from sb3_dqnplus import DQNPlus
+from tests.toys import IMAGE, VECTOR, Noise, run_python, small_model
+
+needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_load(device, tmp_path):
+    def weights(compile):
+        model = small_model(
+            Noise(VECTOR),
+            learning_rate=lambda remaining: 0.01 * remaining,
+            prioritized=False,  # A priority that differs by rounding could change a draw.
+            exploration_final_eps=1,
+            policy_kwargs={"optimizer_kwargs": {"eps": 1e-4}},
+            device=device,
+            compile=compile,
+        )
+        model.learn(60).save(tmp_path / f"{compile}")
+        return DQNPlus.load(tmp_path / f"{compile}", Noise(VECTOR), device=device).learn(60).policy.state_dict()
+
+    th.testing.assert_close(weights(True), weights(False), rtol=0, atol=1e-4)
+
+
+@needs_cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_image_model_trained_on_a_gpu_loads_and_learns_on_a_cpu(compile, tmp_path):
+    model = small_model(Noise(IMAGE), "CnnPolicy", device="cuda", compile=compile).learn(60)
+    model.save(tmp_path / "model")
+    loaded, observation = DQNPlus.load(tmp_path / "model", Noise(IMAGE), device="cpu", compile=False), IMAGE.sample()
+    assert loaded.q_values(observation) == pytest.approx(model.q_values(observation), abs=1e-2)
+    assert loaded.learn(40)._n_updates > model._n_updates
+
+
+def test_compiling_without_a_compiler_says_so(tmp_path):
+    script = """
+from sb3_dqnplus import DQNPlus
+try:
+    DQNPlus("MlpPolicy", "CartPole-v1", compile=True, device="cpu").learn(120)
+except RuntimeError as error:
+    print(error)
+"""
+    bare = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    assert "`compile=True` needs a working C++ compiler" in run_python("-c", script, cwd=tmp_path, env=bare)
