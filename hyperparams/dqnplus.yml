@@ -31,7 +31,7 @@ FrozenLakeCrop-v0: &lake
   learning_rate: lin_5e-4
   loss: huber
   tau: 0.003
-  # The best actions lead by about 0.01. Multi-step returns and priorities both bias the values by more than that.
+  # The best actions lead by about 0.01, so the values must be unbiased: no exploratory rewards, no skewed draws.
   n_steps: 1
   prioritized: false
   exploration_fraction: 0.3

@@ -1,5 +1,6 @@
 """DQNPlus: its arguments, and the wiring of our parts into SB3's hooks."""
 
+import inspect
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,21 +19,19 @@ from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus.arguments import RULES, clean
-from sb3_dqnplus.learning.target_network import TargetNetwork
-from sb3_dqnplus.learning.update import Update
-from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
-from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS, DQNPlusPolicy
-from sb3_dqnplus.networks.q_function import QFunction
-from sb3_dqnplus.parts import Observations, split_space
+from sb3_dqnplus import settings
+from sb3_dqnplus.arguments import clean
+from sb3_dqnplus.learning.learner import Learner
+from sb3_dqnplus.learning.update import Switches
+from sb3_dqnplus.networks.policies import ALIASES
+from sb3_dqnplus.parts import Observations
 from sb3_dqnplus.replay import foreign
-from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
+from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.threads import ThreadBudget
 
 SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
 
-DEFAULT_TAU = 0.005
-DEFAULT_N_STEPS = 3
+FORMAT_VERSION = 1
 
 
 class DQNPlus(DQN):
@@ -149,6 +148,7 @@ class DQNPlus(DQN):
         # How far epsilon and beta have come, from 0 to 1. Continuing a run never moves it back.
         self._annealed = 0.0
         self._steps_since_target_update = 0
+        self._tau_is_default = tau is None
         if _init_setup_model:
             self._setup_model()
 
@@ -161,15 +161,15 @@ class DQNPlus(DQN):
 
     def _setup_model(self) -> None:
         """Check and derive here, not in the constructor: `load` writes its overrides straight into the attributes."""
-        self.replay_buffer_class = self.replay_buffer_class or ReplayBufferPlus
-        self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
-        self._defaults_taken = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
-        vars(self).update(self._defaults_taken)
-        vars(self).update({name: clean(name, getattr(self, name)) for name in RULES})
-
+        if (version := vars(self).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise ValueError(f"This model has format {version}, newer than {FORMAT_VERSION}: upgrade sb3_dqnplus.")
+        if "format_version" not in vars(self) and "batch_norm_stats" in vars(self):  # SB3's DQN saved this model.
+            self.dueling = self._tau_is_default = False
+        self.format_version = FORMAT_VERSION
+        vars(self).update(settings.completed(vars(self)))
         with self._attributes_set_to(
-            policy_kwargs=self._full_policy_kwargs(),
-            replay_buffer_kwargs=self._full_buffer_kwargs(),
+            policy_kwargs=settings.policy_kwargs(vars(self)),
+            replay_buffer_kwargs=settings.buffer_kwargs(vars(self)),
             # We honour these two ourselves, which makes SB3's warnings about them untrue.
             n_steps=1,
             target_update_interval=self.n_envs,
@@ -180,54 +180,21 @@ class DQNPlus(DQN):
 
         self._rng = np.random.default_rng(np.random.randint(2**31))
         self._thread_budget = ThreadBudget()
-        self._forward = TunedForward(self.q_net)
-        self._q_function = QFunction(self.policy, self._forward)
-        self._update_built_from: tuple = ()
-        self._setup_update()
+        self._rebuild_learner()
 
-    def _setup_update(self) -> None:
-        """Build the update, unless the switches and weights are as before: a new one must be recorded or compiled."""
-        bf16 = self.precision == "bf16" or (self.precision == "auto" and has_native_bf16(self.device))
-        switches = {"double_q": self.double_q, "loss": self.loss, "bf16": bf16, "compile": self.compile}
-        ingredients = (switches, list(map(id, self.policy.parameters())))
-        if ingredients != self._update_built_from:
-            self._update = Update(self.policy, self._forward, **switches)  # type: ignore[arg-type]
-            self._target_network = TargetNetwork(self.policy.q_net, self.policy.q_net_target)
-            self._update_built_from = ingredients
+    def _rebuild_learner(self) -> None:
+        vars(self).update({name: clean(name, getattr(self, name)) for name in Switches._fields})
+        self._learner = Learner(self.policy, Switches(self.double_q, self.loss, self.precision, self.compile))
 
-    def _defaults(self) -> dict[str, Any]:
-        """The defaults that depend on other arguments."""
-        is_ours = issubclass(self.replay_buffer_class or ReplayBufferPlus, ReplayBufferPlus)
-        has_images = any(len(part.shape) == 3 for part in split_space(self.observation_space).values())
-        return {
-            "learning_rate": 1e-4 if has_images else 5e-4,
-            "tau": DEFAULT_TAU if self.target_update_interval is None else 1.0,
-            "target_update_interval": 1,
-            "n_steps": self.replay_buffer_kwargs.get("n_steps", DEFAULT_N_STEPS if is_ours else 1),
-            "prioritized": is_ours,
-        }
+    def _acting_learner(self) -> Learner:
+        if not self._learner.can_act_for(self.policy):
+            self._rebuild_learner()
+        return self._learner
 
-    def _full_policy_kwargs(self) -> dict[str, Any]:
-        if "dueling" in self.policy_kwargs:
-            raise ValueError("Pass `dueling` to DQNPlus itself, not in `policy_kwargs`.")
-        if issubclass(self.policy_class, DQNPlusPolicy):
-            return self.policy_kwargs | {"dueling": self.dueling}
-        if self.dueling:
-            raise ValueError(
-                f"{self.policy_class.__name__} cannot give `dueling=True`. Pass `dueling=False`, "
-                "or derive it from sb3_dqnplus.networks.policies.DQNPlusPolicy."
-            )
-        return self.policy_kwargs
-
-    def _buffer_settings(self, buffer_class: Any) -> dict[str, Any]:
-        return foreign.buffer_kwargs(buffer_class, {name: getattr(self, name) for name in SETTINGS})
-
-    def _full_buffer_kwargs(self) -> dict[str, Any]:
-        settings = self._buffer_settings(self.replay_buffer_class)
-        for name, value in self.replay_buffer_kwargs.items():
-            if settings.get(name, value) != value:
-                raise ValueError(f"Pass `{name}={value!r}` to DQNPlus itself, not in `replay_buffer_kwargs`.")
-        return self.replay_buffer_kwargs | settings
+    def _training_learner(self) -> Learner:
+        if not self._learner.can_train(self.policy, (self.double_q, self.loss, self.precision, self.compile)):
+            self._rebuild_learner()
+        return self._learner
 
     @contextmanager
     def _attributes_set_to(self, **values: Any) -> Iterator[None]:
@@ -249,7 +216,7 @@ class DQNPlus(DQN):
 
     def q_values(self, observation: Observations) -> np.ndarray:
         """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
-        return self._q_function(observation)
+        return self._acting_learner().q_function(observation)
 
     def predict(
         self,
@@ -259,9 +226,10 @@ class DQNPlus(DQN):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Choose the best actions. Unless `deterministic`, each is random with probability `exploration_rate`."""
-        if type(self.policy)._predict is DQNPlusPolicy._predict:
-            actions = self.q_values(observation).argmax(axis=-1) + self.action_space.start
-        else:  # The policy has its own way to choose.
+        q_function = self._acting_learner().q_function
+        if q_function.gives_the_actions:
+            actions = q_function(observation).argmax(axis=-1) + self.action_space.start
+        else:
             actions, state = self.policy.predict(observation, state, episode_start, deterministic)
         if not deterministic:
             # NumPy's global generator, as in SB3. Training has its own, so evaluating cannot change it.
@@ -293,7 +261,6 @@ class DQNPlus(DQN):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfDQNPlus:
-        self._setup_update()  # Its switches are attributes, which may have changed.
         work = self.batch_size * sum(weight.numel() for weight in self.q_net.parameters())
         with self._thread_budget.applied(self.n_threads, work):
             return super().learn(
@@ -301,14 +268,19 @@ class DQNPlus(DQN):
             )
 
     def _setup_learn(
-        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
         is_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
             foreign.truncate_episodes(self.replay_buffer)
         # With this on, SB3 would mark the newest row as a true ending.
         with self._attributes_set_to(optimize_memory_usage=self.optimize_memory_usage and not is_ours):
-            setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+            setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if reset_num_timesteps:
             self._annealed = 0.0
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -336,7 +308,7 @@ class DQNPlus(DQN):
         # The online network is still during a rollout, so all the target updates due in it can be made at once.
         n_due, self._steps_since_target_update = divmod(self._steps_since_target_update, self.target_update_interval)
         if n_due:
-            self._target_network.follow(self.tau, n_due)
+            self._training_learner().target_network.follow(self.tau, n_due)
         return rollout
 
     def _on_step(self) -> None:
@@ -353,15 +325,16 @@ class DQNPlus(DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        buffer = self.replay_buffer
+        buffer, update = self.replay_buffer, self._training_learner().update
+        foreign.configure(buffer, vars(self))
         if isinstance(buffer, ReplayBufferPlus):
-            buffer.per_beta, buffer.gamma, buffer.n_steps = self.beta, self.gamma, self.n_steps
+            buffer.per_beta = self.beta
 
         loss = mean_q = td_error = 0.0
         for _ in range(gradient_steps):
             self._thread_budget.adjust()
             batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
-            outcome = self._update(batch, self.max_grad_norm)
+            outcome = update(batch, self.max_grad_norm)
             self._n_updates += 1
             if self.prioritized:
                 buffer.update_priorities(batch.indices, outcome.td_errors)  # type: ignore[attr-defined]
@@ -379,19 +352,22 @@ class DQNPlus(DQN):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        # A default is left out so that it is derived again, from the arguments as `load` overrides them.
-        defaults = [name for name, value in self._defaults_taken.items() if getattr(self, name) == value]
-        rebuilt = [
-            "_defaults_taken",
-            "_forward",
-            "_q_function",
-            "_target_network",
-            "_update",
-            "_update_built_from",
-            "_thread_budget",
-            "_rng",
-        ]
-        return [*super()._excluded_save_params(), *defaults, *rebuilt, "batch_norm_stats", "batch_norm_stats_target"]
+        rebuilt = ["_learner", "_thread_budget", "_rng", "batch_norm_stats", "batch_norm_stats_target"]
+        return [*super()._excluded_save_params(), *rebuilt]
+
+    @classmethod
+    def load(cls: type[SelfDQNPlus], path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> SelfDQNPlus:
+        """As in SB3. Overrides mean what they would mean to the constructor."""
+        known = set(vars(cls(policy=DQNPolicy, env=None, _init_setup_model=False)))  # type: ignore[arg-type]
+        known.update(*(inspect.signature(function).parameters for function in (cls, DQNPlus, DQN.load)))
+        if unknown := kwargs.keys() - known:
+            raise ValueError(f"{cls.__name__} has no arguments named {sorted(unknown)}.")
+        model = super().load(path, *args, **kwargs)
+        if "tau" in kwargs:
+            model._tau_is_default = kwargs["tau"] is None
+        elif kwargs.get("target_update_interval") and model._tau_is_default:
+            model.tau = 1.0
+        return model
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load transitions and priorities, to be sampled by this model's settings. SB3's own buffers are converted."""
@@ -407,11 +383,7 @@ class DQNPlus(DQN):
                 )
         if wants_ours and type(buffer) in foreign.SB3_BUFFERS:
             buffer = foreign.converted(buffer)
-        settings = self._buffer_settings(type(buffer))
-        if isinstance(buffer, ReplayBufferPlus):
-            buffer.configure(**settings)
-        else:
-            vars(buffer).update(settings)
+        foreign.configure(buffer, vars(self))
         if truncate_last_traj:
             foreign.truncate_episodes(buffer)
         self.replay_buffer = buffer

@@ -62,3 +62,9 @@ def test_a_wrong_value_is_named_at_construction_and_at_load(name, value, tmp_pat
 def test_continuous_actions_are_refused():
     with pytest.raises(ValueError, match="Discrete action space, not Box"):
         DQNPlus("MlpPolicy", "Pendulum-v1")
+
+
+def test_a_misspelt_override_to_load_is_caught(tmp_path):
+    small_model(Counter()).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="n_step'"):
+        DQNPlus.load(tmp_path / "model", n_step=5)

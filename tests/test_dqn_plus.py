@@ -68,7 +68,7 @@ def test_images_normalized_by_the_env_train_too():
 def test_vec_normalize_applies_to_each_reward_when_sampling():
     env = VecNormalize(make_vec_env(lambda: Counter(reward=100)))
     buffer = small_model(env, gamma=0.5).learn(20).replay_buffer
-    batch = buffer._get_samples([4], env)
+    batch = buffer.transitions([4], env)
     assert buffer.rewards[4, 0] == 100
     assert batch.rewards.item() == pytest.approx(1.75 * env.normalize_reward(np.float32(100)))
     assert batch.next_observations.item() == pytest.approx(env.normalize_obs(np.float32([7]))[0])
@@ -90,7 +90,7 @@ def test_a_wrong_observation_is_explained(observation, message):
 
 
 def test_a_time_limit_bootstraps_from_the_last_observation_not_the_reset():
-    batch = small_model(Counter(length=7)).learn(12).replay_buffer._get_samples([4, 5, 6, 7])
+    batch = small_model(Counter(length=7)).learn(12).replay_buffer.transitions([4, 5, 6, 7])
     assert (flat(batch.next_observations), flat(batch.dones)) == ([7, 7, 7, 3], [0] * 4)
 
 
@@ -102,7 +102,7 @@ def test_a_forced_reset_does_not_join_two_episodes(new_env, optimize_memory_usag
     env.reward = 100
     if new_env:
         model.set_env(Counter(reward=100))
-    batch = model.learn(4, reset_num_timesteps=not new_env).replay_buffer._get_samples([3])
+    batch = model.learn(4, reset_num_timesteps=not new_env).replay_buffer.transitions([3])
     assert (batch.rewards.item(), batch.discounts.item(), batch.dones.item()) == (1, 0.5, 0)
 
 
@@ -181,3 +181,13 @@ def test_dicts_that_are_handed_in_are_left_alone():
     untouched = copy.deepcopy(given)
     small_model(Noise(IMAGE), "CnnPolicy", **given)
     assert given == untouched
+
+
+def test_switches_changed_after_construction_take_effect():
+    model = small_model(Counter(reward=50), learning_rate=0).learn(40)
+    model.prioritized, model.reward_clip, model.n_steps, model.loss = False, 3, 1, "mse"
+    model.train(1, 8)
+    batch = model.replay_buffer.sample(8)
+    assert (flat(batch.rewards), flat(batch.weights)) == ([3] * 8, [1] * 8)
+    logged = model.logger.name_to_value
+    assert logged["train/loss"] >= logged["train/td_error"] ** 2 > 1

@@ -94,3 +94,19 @@ def test_a_buffer_that_does_not_fit_is_refused_and_the_old_one_kept(env, cause, 
     with pytest.raises(ValueError, match=cause):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer.size() == 8
+
+
+def test_a_model_saved_by_sb3s_dqn_gives_the_same_values_and_trains_on(tmp_path):
+    theirs = small_model(Counter(), algorithm=DQN, device="cpu").learn(40)
+    theirs.save(tmp_path / "model")
+    ours = DQNPlus.load(tmp_path / "model", Counter(), device="cpu")
+    assert ours.q_values([2.0]) == pytest.approx(theirs.q_net(th.tensor([[2.0]]))[0].tolist(), abs=1e-6)
+    assert ours.learn(40)._n_updates == 12
+
+
+def test_a_model_of_a_newer_format_is_refused(tmp_path):
+    model = small_model(Counter())
+    model.format_version = 99
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="format 99"):
+        DQNPlus.load(tmp_path / "model")

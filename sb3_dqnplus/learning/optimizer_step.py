@@ -1,21 +1,31 @@
 """Steps an optimizer, without the bookkeeping that costs a small network five times its Adam kernel."""
 
-from typing import Any
-
 import torch as th
+
+
+def _identities(optimizer: th.optim.Optimizer) -> list[int]:
+    return [id(value) for state in optimizer.state.values() for value in state.values()]
+
+
+def _match_layouts(optimizer: th.optim.Optimizer) -> None:
+    """Fused kernels pair a weight with its moments by memory order, and do not check that the orders agree."""
+    for weight, state in optimizer.state.items():
+        for name in state.keys() & {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}:
+            if state[name].shape == weight.shape and state[name].stride() != weight.stride():
+                state[name] = th.empty_like(weight).copy_(state[name])
 
 
 class OptimizerStep:
     """Calls `optimizer.step()`, or for plain fused Adam the very kernel that it would call, on the same state."""
 
     def __init__(self) -> None:
-        self._state: Any = None
+        self._adopted: list[int] | None = None
 
     def __call__(self, optimizer: th.optim.Optimizer) -> None:
         group = optimizer.param_groups[0]
         gradients = [weight.grad for weight in group["params"]]
-        # `load_state_dict` replaces the whole state.
-        if optimizer.state is not self._state or not self._is_plain_adam(optimizer, gradients):
+        if _identities(optimizer) != self._adopted or not self._is_plain_adam(optimizer, gradients):
+            _match_layouts(optimizer)
             optimizer.step()
             if self._is_plain_adam(optimizer, gradients):
                 self._adopt(optimizer)
@@ -40,7 +50,6 @@ class OptimizerStep:
             )
 
     def _adopt(self, optimizer: th.optim.Optimizer) -> None:
-        self._state = optimizer.state
         states = [optimizer.state[weight] for weight in optimizer.param_groups[0]["params"]]
         # The step counts become views of one tensor, so that one addition advances them all.
         self._all_steps = th.stack([state["step"] for state in states])
@@ -48,6 +57,7 @@ class OptimizerStep:
         for state, step in zip(states, self._all_steps, strict=True):
             state["step"] = step
         self._columns = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
+        self._adopted = _identities(optimizer)
 
     @staticmethod
     def _is_plain_adam(optimizer: th.optim.Optimizer, gradients: list) -> bool:
@@ -56,6 +66,7 @@ class OptimizerStep:
             type(optimizer) is th.optim.Adam
             and len(optimizer.param_groups) == 1
             and group["fused"]
+            and "step" not in vars(optimizer)  # A scheduler wraps it.
             and not (group["weight_decay"] or group["amsgrad"] or group["maximize"])
             and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             and len(optimizer.state) == len(gradients)

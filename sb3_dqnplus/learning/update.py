@@ -11,10 +11,16 @@ from sb3_dqnplus.batch import Batch
 from sb3_dqnplus.learning.compiling import compiled
 from sb3_dqnplus.learning.optimizer_step import OptimizerStep
 from sb3_dqnplus.learning.targets import LOSSES, td_targets
-from sb3_dqnplus.networks.forward import TunedForward
-from sb3_dqnplus.networks.plain import PLAIN_MODULES
+from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
 from sb3_dqnplus.parts import join, split, split_space
 from sb3_dqnplus.tape.player import Player
+
+
+class Switches(NamedTuple):
+    double_q: bool
+    loss: str
+    precision: str
+    compile: bool
 
 
 class Outcome(NamedTuple):
@@ -27,18 +33,14 @@ class Outcome(NamedTuple):
 
 
 class Update:
-    def __init__(
-        self, policy: DQNPolicy, forward: TunedForward, *, double_q: bool, loss: str, bf16: bool, compile: bool
-    ) -> None:
-        self._policy, self._forward = policy, forward
-        self._double_q, self._loss, self._bf16 = double_q, LOSSES[loss], bf16
-        self._weights = list(policy.q_net.parameters())
+    def __init__(self, policy: DQNPolicy, online: TunedForward, target: TunedForward, switches: Switches) -> None:
+        self._policy, self._online, self._target, self._switches = policy, online, target, switches
+        self._bf16 = has_native_bf16(policy.device) if switches.precision == "auto" else switches.precision == "bf16"
+        self._weights = online.snapshot.weights
         self._keys = list(split_space(policy.observation_space))
         self._first_action = int(policy.q_net.action_space.start)
-        self._player = Player(policy, ["q_net", "q_net_target"], PLAIN_MODULES)
-        self._may_tape = not (forward.has_images or compile)
-        self._has_modes = not all(type(module) in PLAIN_MODULES for module in policy.q_net.modules())
-        self._losses = compiled(self.losses) if compile else self.losses
+        self._losses = compiled(self.losses) if switches.compile else self.losses
+        self._player = Player(self._differentiate)
         self._optimizer_step = OptimizerStep()
 
     def __call__(self, batch: Batch, max_grad_norm: float) -> Outcome:
@@ -46,8 +48,8 @@ class Update:
         before, after = split(batch.observations), split(batch.next_observations)
         tensors = [batch.actions, batch.dones, batch.rewards, batch.discounts, batch.weights]
         tensors += [side[key] for side in (before, after) for key in self._keys]
-        if self._may_tape and self._forward.suits_a_tape(len(batch.indices)) and self._player.can_play():
-            report, gradients = self._player.play(self._differentiate, [tensor.numpy() for tensor in tensors])
+        if self._can_be_taped(len(batch.indices)):
+            report, gradients = self._player([tensor.numpy() for tensor in tensors])
             for weight, gradient in zip(self._weights, gradients, strict=True):
                 weight.grad = gradient
         else:
@@ -63,6 +65,13 @@ class Update:
             th._foreach_mul_([gradient for gradient in gradients if gradient is not None], max_grad_norm / norm)
         self._optimizer_step(self._policy.optimizer)
         return Outcome(loss, mean_q, td_error, report[4:])
+
+    def _can_be_taped(self, batch_size: int) -> bool:
+        return (
+            not self._switches.compile
+            and self._online.can_be_taped(batch_size, backward=True)
+            and self._target.can_be_taped(batch_size)
+        )
 
     def _differentiate(self, *tensors: th.Tensor) -> tuple[np.ndarray, list[Any]]:
         """Return the gradients, and in one array, so that the device is waited for once, all that the host needs."""
@@ -90,20 +99,27 @@ class Update:
         weights: th.Tensor,
     ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """Return the loss, and (B, 1) Q-values and absolute TD errors. It never waits for the device."""
-        online, target = self._policy.q_net, self._policy.q_net_target
         with th.no_grad():
-            valuing_q = choosing_q = self._forward(target, next_observations, self._bf16)
-            if self._double_q:
+            if self._switches.double_q:
                 # Choose as when acting: without dropout, and without moving batch norm's statistics.
                 self._set_training_mode(False)
-                choosing_q = self._forward(online, next_observations, self._bf16)
+                choosing_q = self._online(self._own_copy(next_observations), self._bf16)
+                valuing_q = self._target(next_observations, self._bf16)
+            else:
+                choosing_q = valuing_q = self._target(next_observations, self._bf16)
             targets = td_targets(rewards, dones, discounts, choosing_q, valuing_q)
 
         self._set_training_mode(True)
-        q_values = self._forward(online, observations, self._bf16).gather(1, actions.long() - self._first_action)
-        loss = (weights * self._loss(q_values, targets)).mean()
+        q_values = self._online(observations, self._bf16).gather(1, actions.long() - self._first_action)
+        loss = (weights * LOSSES[self._switches.loss](q_values, targets)).mean()
         return loss, q_values.detach(), (targets - q_values.detach()).abs()
 
     def _set_training_mode(self, training: bool) -> None:
-        if self._has_modes:
+        if not self._online.snapshot.is_plain:
             self._policy.set_training_mode(training)
+
+    def _own_copy(self, observations: Any) -> Any:
+        """An unknown extractor may scale its input in place."""
+        if self._online.snapshot.is_plain:
+            return observations
+        return join({key: part.clone() for key, part in split(observations).items()})

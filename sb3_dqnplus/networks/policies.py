@@ -1,6 +1,5 @@
 """The policies behind DQNPlus's aliases."""
 
-import inspect
 from typing import Any, ClassVar
 
 import torch as th
@@ -39,7 +38,7 @@ class DQNPlusPolicy(DQNPolicy):
         super().__init__(observation_space, action_space, lr_schedule, net_arch, **kwargs)
 
     def _build(self, lr_schedule: Schedule) -> None:
-        can_fuse = "fused" in inspect.signature(self.optimizer_class).parameters
+        can_fuse = self.optimizer_class in (th.optim.Adam, th.optim.AdamW)
         if can_fuse and not self.optimizer_kwargs.keys() & {"fused", "foreach", "differentiable"}:
             self.optimizer_kwargs = self.optimizer_kwargs | {"fused": True}
         super()._build(lr_schedule)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_dqnplus.networks.forward import TunedForward
-from sb3_dqnplus.networks.plain import PLAIN_MODULES
+from sb3_dqnplus.networks.policies import DQNPlusPolicy
 from sb3_dqnplus.parts import Observations, join, split, split_space
 from sb3_dqnplus.tape.player import Player
 
@@ -17,15 +17,20 @@ class QFunction:
     def __init__(self, policy: DQNPolicy, forward: TunedForward) -> None:
         self._policy, self._forward = policy, forward
         self._shapes = {key: part.shape for key, part in split_space(policy.observation_space).items()}
-        self._player = Player(policy, ["q_net"], PLAIN_MODULES)
+        self._player = Player(self._compute)
         self._tapes_in_use = Lock()  # A tape has one set of buffers, and servers predict from many threads.
+        # Otherwise the policy has its own way to choose.
+        self.gives_the_actions = type(policy.q_net)._predict is QNetwork._predict and all(
+            getattr(type(policy), name) is getattr(DQNPlusPolicy, name)
+            for name in ("predict", "_predict", "obs_to_tensor")
+        )
 
     def __call__(self, observation: Observations) -> np.ndarray:
         """Shape (actions,) for one observation and (B, actions) for a batch of B."""
         arrays, is_batch = self._as_batch(observation)
-        with self._tapes_in_use:
-            if self._forward.suits_a_tape(len(arrays[0])) and self._player.can_play():
-                q_values = self._player.play(self._compute, arrays)
+        if self._forward.can_be_taped(len(arrays[0])):
+            with self._tapes_in_use:
+                q_values = self._player(arrays)
                 return (q_values if is_batch else q_values[0]).copy()
         self._policy.set_training_mode(False)
         q_values = self._compute(
@@ -35,7 +40,7 @@ class QFunction:
 
     @th.no_grad()
     def _compute(self, *parts: th.Tensor) -> np.ndarray:
-        return self._forward(self._policy.q_net, join(dict(zip(self._shapes, parts, strict=True)))).cpu().numpy()
+        return self._forward(join(dict(zip(self._shapes, parts, strict=True)))).float().cpu().numpy()
 
     def _as_batch(self, observation: Any) -> tuple[list[np.ndarray], bool]:
         parts = split(observation)
@@ -55,6 +60,3 @@ class QFunction:
         # SB3 transposes channels-last images, and explains any other mismatch.
         tensors, is_batch = self._policy.obs_to_tensor(join(dict(zip(self._shapes, arrays, strict=True))))
         return [part.cpu().numpy() for part in split(tensors).values()], is_batch
-
-    def __reduce__(self) -> tuple:
-        return QFunction, (self._policy, self._forward)

@@ -1,6 +1,6 @@
 """ReplayBufferPlus: a ring of transitions that joins stores, a sampler and n-step returns."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch as th
@@ -84,8 +84,13 @@ class ReplayBufferPlus(ReplayBuffer):
         """Change any of the keyword-only arguments but `seed`, keeping the transitions and their priorities."""
         if unknown := settings.keys() - set(SETTINGS):
             raise ValueError(f"Unknown settings {sorted(unknown)}: choose from {SETTINGS}.")
+        before = self._sampler_settings()
         vars(self).update({name: clean(name, value) for name, value in settings.items()})
-        self._build_sampler(self.sampler.state())
+        if self._sampler_settings() != before:
+            self._build_sampler(self.sampler.state())
+
+    def _sampler_settings(self) -> list:
+        return [vars(self).get(name) for name in ("prioritized", "per_alpha", "greedy_fraction")]
 
     def _build_sampler(self, state: dict[str, Any]) -> None:
         capacity = self.buffer_size * self.n_envs
@@ -149,9 +154,22 @@ class ReplayBufferPlus(ReplayBuffer):
             raise ValueError("Cannot sample from an empty replay buffer.")
         return self._batch(*self.sampler.draw(batch_size, self.per_beta), env)
 
-    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
-        """The transitions at the given `Batch.indices`, which count slots: `row * n_envs + env`."""
-        return self._batch(np.asarray(batch_inds), np.ones(len(batch_inds)), env)
+    def transitions(self, indices: np.ndarray | list[int], env: VecNormalize | None = None) -> Batch:
+        """The transitions at `indices`, which count slots as `Batch.indices` does: `row * n_envs + env`."""
+        return self._batch(self._checked_slots(np.asarray(indices)), np.ones(len(indices)), env)
+
+    _get_samples = transitions  # type: ignore[assignment]
+
+    @property
+    def observations(self) -> NoReturn:  # type: ignore[override]
+        raise AttributeError("ReplayBufferPlus compresses observations: read them with `transitions(indices)`.")
+
+    next_observations = observations
+
+    def _checked_slots(self, slots: np.ndarray) -> np.ndarray:
+        if slots.min() < 0 or slots.max() >= self.sampler.size:
+            raise ValueError(f"`indices` must be from 0 to {self.sampler.size - 1}, not {slots}.")
+        return slots
 
     def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
         following, last = n_step.windows(slots, self.dones, (self.pos - 1) % self.buffer_size, self.n_steps)
@@ -194,11 +212,9 @@ class ReplayBufferPlus(ReplayBuffer):
             raise ValueError(f"Got {len(slots)} indices but {len(values)} priorities.")
         if not len(slots):
             return
-        if slots.min() < 0 or slots.max() >= self.sampler.size:
-            raise ValueError(f"`indices` must be from 0 to {self.sampler.size - 1}, not {slots}.")
         values = np.abs(values, dtype=np.float32)
         require_finite(values, "Priority")
-        self.sampler.update(slots, values + self.per_eps)
+        self.sampler.update(self._checked_slots(slots), values + self.per_eps)
 
     def __getstate__(self) -> dict[str, Any]:
         """The filled rows as plain data, so that saved buffers do not depend on the classes of our parts."""

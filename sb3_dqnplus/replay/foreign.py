@@ -1,5 +1,6 @@
 """Working with replay buffers that are not ours."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,18 @@ import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_dqnplus.batch import Batch
-from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
 
 SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 FEATURES_OFF = {"n_steps": 1, "prioritized": False, "reward_clip": None}
+# Beta is left out: it changes at every step, and the model sets it itself.
+_settings_of = itemgetter(*(name for name in SETTINGS if name != "per_beta"))
 
 
-def buffer_kwargs(buffer_class: type[ReplayBuffer], settings: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that carry `settings` to `buffer_class`, or a ValueError if it cannot honour one."""
+def buffer_settings(buffer_class: type[ReplayBuffer], settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of a model's `settings` that `buffer_class` takes, or a ValueError if it cannot honour one."""
     if issubclass(buffer_class, ReplayBufferPlus):
-        return settings
+        return {name: settings[name] for name in SETTINGS}
     takes = ("n_steps", "gamma") if issubclass(buffer_class, NStepReplayBuffer) else ()
     for name, off in FEATURES_OFF.items():
         if settings[name] != off and name not in takes:
@@ -25,6 +28,14 @@ def buffer_kwargs(buffer_class: type[ReplayBuffer], settings: dict[str, Any]) ->
                 "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
             )
     return {name: settings[name] for name in takes}
+
+
+def configure(buffer: ReplayBuffer, settings: dict[str, Any]) -> None:
+    """Make `buffer` sample by a model's `settings`."""
+    if not isinstance(buffer, ReplayBufferPlus):
+        vars(buffer).update(buffer_settings(type(buffer), settings))
+    elif _settings_of(settings) != _settings_of(vars(buffer)):
+        buffer.configure(**buffer_settings(type(buffer), settings))
 
 
 def as_batch(samples: Any, gamma: float) -> Batch:

@@ -30,7 +30,7 @@ class Tape:
 
     def __init__(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
         self._inputs = [np.array(array, order="C") for array in arrays]
-        with th.inference_mode(False):
+        with th.inference_mode(False), th.autocast("cpu", enabled=False):
             tensors = [th.from_numpy(array) for array in self._inputs]
             with _Listener() as listener:
                 self.outputs = function(*tensors)

@@ -20,8 +20,26 @@ def test_is_bit_for_bit_the_optimizers_own_step(options):
             step(optimizer)
             if number == 2:
                 earlier = copy.deepcopy(optimizer.state_dict())
+            if number == 10:
+                optimizer.state[network.weight]["exp_avg"] = th.zeros(2, 3)
             if number == 5:
                 optimizer.load_state_dict(earlier)
         return network.state_dict(), optimizer.state_dict()["state"]
 
     th.testing.assert_close(train(OptimizerStep()), train(lambda optimizer: optimizer.step()), rtol=0, atol=0)
+
+
+def test_a_weight_whose_layout_changes_keeps_its_own_moments():
+    def train(change_layout):
+        th.manual_seed(0)
+        network = th.nn.Conv2d(3, 2, 2)
+        optimizer = th.optim.Adam(network.parameters(), 0.1, fused=True)
+        for number in range(4):
+            if number == 2 and change_layout:
+                network.to(memory_format=th.channels_last)
+            optimizer.zero_grad()
+            network(th.randn(4, 3, 2, 2)).square().sum().backward()
+            OptimizerStep()(optimizer)
+        return network.weight
+
+    th.testing.assert_close(train(True), train(False))

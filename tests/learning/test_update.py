@@ -5,6 +5,7 @@ import pytest
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from sb3_dqnplus.batch import Batch
@@ -28,14 +29,14 @@ def batch_of(rewards, dones, weights):
 @pytest.mark.parametrize(("double_q", "target"), [(True, 2.5), (False, 5.5)])
 def test_double_lets_the_online_network_choose(double_q, target):
     model = constant_model([1, 5, 2], [9, 3, 4], double_q=double_q)
-    outcome = model._update(batch_of([1], [0], [1]), max_grad_norm=10)
+    outcome = model._training_learner().update(batch_of([1], [0], [1]), max_grad_norm=10)
     assert outcome.mean_q + outcome.td_error == target
 
 
 @pytest.mark.parametrize(("loss", "expected", "gradient"), [("huber", 0.3125, -0.15), ("mse", 1.025, 0.1)])
 def test_weights_scale_the_loss_but_not_the_priorities(loss, expected, gradient):
     model = constant_model([0, 0, 0], [9, 9, 9], loss=loss)
-    outcome = model._update(batch_of([0.5, -3], [1, 1], [1, 0.2]), max_grad_norm=10)
+    outcome = model._training_learner().update(batch_of([0.5, -3], [1, 1], [1, 0.2]), max_grad_norm=10)
     assert outcome.loss == pytest.approx(expected)
     assert outcome.td_errors.tolist() == [0.5, 3]
     assert model.q_net.q_net[0].bias.grad.tolist() == pytest.approx([gradient, 0, 0])
@@ -82,3 +83,17 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights():
     with pytest.raises(ValueError, match="The loss is inf"):
         model.learn(40)
     th.testing.assert_close(model.policy.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_extractor_that_scales_in_place_sees_each_observation_scaled_once():
+    seen = []
+
+    class Halving(FlattenExtractor):
+        def forward(self, observations):
+            seen.append(observations.item())
+            return observations.div_(2)
+
+    model = small_model(Noise(VECTOR), policy_kwargs={"features_extractor_class": Halving})
+    batch = batch_of([1], [0], [1])._replace(observations=th.ones(1, 1), next_observations=th.ones(1, 1))
+    model._training_learner().update(batch, max_grad_norm=10)
+    assert seen == [1, 1, 1]

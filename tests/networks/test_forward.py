@@ -1,7 +1,9 @@
 import copy
 
+import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional as F
@@ -68,18 +70,27 @@ def test_each_distinct_image_is_computed_once_with_the_same_values_and_gradients
     network, observations = make_model().q_net, make_observations()
     plain, forward, scale = copy.deepcopy(network), TunedForward(network), th.randn(32, 3)
     outputs = watch_first_convolution(network)
-    actual, expected = forward(network, observations), plain(observations)
+    actual, expected = forward(observations), plain(observations)
     (actual * scale).sum().backward(), (expected * scale).sum().backward()
     assert [len(output) for output in outputs] == [n_computed]
     th.testing.assert_close(actual, expected)
     th.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (network, plain)))
 
 
-@pytest.mark.parametrize("then", [lambda: nn.BatchNorm2d(4), nn.Dropout, FunctionalDropout, RareNoise])
+def silent_batch_norm():
+    layer = nn.BatchNorm2d(4, track_running_stats=False)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "then", [lambda: nn.BatchNorm2d(4), silent_batch_norm, nn.Dropout, FunctionalDropout, RareNoise]
+)
 def test_repeats_are_kept_where_dropping_them_would_change_the_result(then):
     network = custom_model(then).q_net
     forward, outputs = TunedForward(network), watch_first_convolution(network)
-    forward(network.train(), repeated_images())
+    network.train()
+    forward(repeated_images())
     assert len(outputs[0]) == 32
 
 
@@ -98,3 +109,25 @@ def test_precision_reaches_image_extractors_only(precision):
     assert outputs[0].dtype == (th.bfloat16 if lowered else th.float32)
     assert outputs[0].is_contiguous(memory_format=th.channels_last)
     assert head_types == [th.float32] * 2
+
+
+@pytest.mark.parametrize(
+    ("space", "layer_type"),
+    [
+        (spaces.Box(999, 1001, (1, 36, 36)), th.float32),
+        (spaces.Box(0, 999, (1, 36, 36), np.int64), th.float32),
+        (MIXED, th.float32),
+        (IMAGE, th.bfloat16),
+    ],
+)
+def test_an_unknown_extractor_gets_exact_inputs_and_bf16_only_on_pixels(space, layer_type):
+    model, seen = custom_model(space=space, precision="bf16", learning_starts=100).learn(20), []
+    layer = model.q_net.features_extractor.convolution
+    layer.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].dtype, output.dtype)))
+    model.train(1, 8)
+    assert set(seen) == {(th.float32, layer_type)}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_an_extractor_that_cannot_be_copied_works():
+    assert custom_model(lambda: nn.utils.weight_norm(nn.Conv2d(4, 4, 1))).learn(40)._n_updates == 6

@@ -4,6 +4,7 @@ import torch as th
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_dqnplus.networks.dueling import DuelingLayer, DuelingQNetwork
+from sb3_dqnplus.networks.policies import DQNPlusPolicy
 from tests.toys import IMAGE, VECTOR, Counter, Noise, small_model
 
 
@@ -62,4 +63,19 @@ def test_a_users_own_policy_works_but_cannot_be_made_dueling():
     with pytest.raises(ValueError, match="OwnPolicy cannot give `dueling=True`"):
         small_model(Counter(), OwnPolicy)
     model = small_model(Counter(), OwnPolicy, dueling=False).learn(40)
+    assert model.predict([3.0], deterministic=True)[0] == model.q_values([3.0]).argmin()
+    with pytest.raises(ValueError, match="OwnPolicy cannot act in Discrete"):
+        small_model(Counter(start=1), OwnPolicy, dueling=False)
+
+
+def test_a_q_networks_own_way_of_choosing_is_used():
+    class Contrary(DuelingQNetwork):
+        def _predict(self, observation, deterministic=True):
+            return self(observation).argmin(dim=1)
+
+    class ContraryPolicy(DQNPlusPolicy):
+        def make_q_net(self):
+            return Contrary(**self._update_features_extractor(self.net_args))
+
+    model = small_model(Counter(), ContraryPolicy)
     assert model.predict([3.0], deterministic=True)[0] == model.q_values([3.0]).argmin()

@@ -53,12 +53,12 @@ def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
             weight.data += 0.02 * th.randn_like(weight)
         plain.policy.load_state_dict(played.policy.state_dict())
         batch, observation = played.replay_buffer.sample(played.batch_size), space.sample()
-        actual, expected = (model._update(batch, model.max_grad_norm) for model in (played, plain))
+        actual, expected = (model._training_learner().update(batch, model.max_grad_norm) for model in (played, plain))
         th.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
         th.testing.assert_close(*([weight.grad for weight in model.q_net.parameters()] for model in (played, plain)))
         th.testing.assert_close(played.q_values(observation), plain.q_values(observation))
-    assert played._update._player._tapes
-    assert not plain._update._player._tapes
+    assert played._learner.update._player._tapes
+    assert not plain._learner.update._player._tapes
 
 
 def test_operations_without_a_kernel_and_writes_in_place_are_played_too():
@@ -84,11 +84,15 @@ def replace_network(model):
     model.policy.q_net = model.policy.make_q_net()
 
 
+def replace_policy(model):
+    model.policy = small_model(Noise(VECTOR), seed=1).policy
+
+
 def add_hook(model):
     model.q_net.q_net[0].register_forward_hook(lambda _, __, output: -output)
 
 
-@pytest.mark.parametrize("change", [replace_weights, replace_layer, replace_network, add_hook])
+@pytest.mark.parametrize("change", [replace_weights, replace_layer, replace_network, replace_policy, add_hook])
 @pytest.mark.parametrize(
     "duplicate", [lambda model: model, copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))]
 )
@@ -110,6 +114,32 @@ def test_a_layer_frozen_during_training_stays_still():
     model.train(3, 8)
     assert th.equal(frozen, frozen_before)
     assert not th.equal(free, free_before)
+
+
+def test_a_gradient_hook_runs_at_every_update():
+    model, gradients = small_model(Noise(VECTOR)).learn(40), []
+    model.q_net.q_net[0].weight.register_hook(gradients.append)
+    model.train(5, 8)
+    assert len(gradients) == 5
+
+
+def test_a_layer_replaced_by_a_callback_is_trained_and_followed():
+    def replace(local, _):
+        policy = local["self"].policy
+        if local["self"].num_timesteps == 30:
+            policy.q_net.q_net[0] = nn.Linear(1, 64)
+            policy.optimizer = th.optim.Adam(policy.q_net.parameters())
+        return True
+
+    model = small_model(Noise(VECTOR), target_update_interval=1, learning_rate=1e-5).learn(60, replace)
+    assert 0 < (model.q_net.q_net[0].weight - model.q_net_target.q_net[0].weight).abs().max() < 1e-4
+
+
+def test_predict_works_under_the_users_own_torch_modes():
+    model = small_model(Noise(VECTOR))
+    with th.autocast("cpu"), th.inference_mode():
+        inside = model.q_values([1.0])
+    np.testing.assert_array_equal(inside, model.q_values([1.0]))
 
 
 def test_a_copied_model_trains_its_own_weights():
