@@ -57,10 +57,13 @@ MsPacmanMean-v0:
   n_timesteps: !!float 6e5
   n_envs: 16
   train_freq: 1
-  batch_size: 64
+  batch_size: 32
   buffer_size: 100000
   learning_starts: 10000
   learning_rate: lin_5e-4
+  # Clipped rewards and a short horizon are what a run this brief can learn.
+  gamma: 0.96
+  loss: mse
   double_q: true
   dueling: true
   n_steps: 5
