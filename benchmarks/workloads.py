@@ -61,5 +61,5 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     if library == "on":
         return DQNPlus(env=env, **arguments | {"target_update_interval": None})
     if library == "sbx":  # Its default network is wider than SB3's.
-        arguments["policy_kwargs"] = {"n_units": arguments.get("policy_kwargs", {"net_arch": [64]})["net_arch"][0]}
+        arguments.setdefault("policy_kwargs", {"net_arch": [64, 64]})
     return import_module(library).DQN(env=env, **arguments)

@@ -3,7 +3,7 @@
 import pickle
 import random
 from contextlib import nullcontext
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,14 @@ def _channels_last(images: th.Tensor) -> th.Tensor:
     return th.stack(images.unbind(dim=1), dim=-1).permute(0, 3, 1, 2)
 
 
+def _with_python_sizes(space: Any) -> Any:
+    """`torch.compile` takes NumPy's integers for tensors, and would break its graph to read them."""
+    space = copy(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        vars(space).update({name: vars(space)[name].tolist() for name in vars(space).keys() & {"n", "nvec"}})
+    return space
+
+
 def _generator_states() -> bytes:
     return pickle.dumps((th.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
@@ -47,7 +55,8 @@ class Branch:
     """An extractor with the shortcuts that leave its results as they are. An unknown one is tried out first."""
 
     def __init__(self, extractor: nn.Module, space: spaces.Space, normalize_images: bool, device: th.device) -> None:
-        self._extractor, self._spaces, self._device = extractor, split_space(space), device
+        self._extractor, self._device = extractor, device
+        self._spaces = {key: _with_python_sizes(part) for key, part in split_space(space).items()}
         has_weights = next(extractor.parameters(), None) is not None
         self.images = {key for key, part in self._spaces.items() if has_weights and len(part.shape) == 3}
         self._scaled = {key for key, part in self._spaces.items() if normalize_images and is_image_space(part)}
@@ -110,11 +119,10 @@ class Branch:
         """SB3's preprocessing, with images converted straight to their final layout and type."""
         inputs: dict[Any, Any] = {}
         for key, part in parts.items():
-            if key in self.images:
-                image = (_channels_last(part) if self._channels_last else part).to(
-                    image_dtype, copy=key in self._scaled
-                )
-                inputs[key] = image.div_(255) if key in self._scaled else image
+            if key in self.images and self._channels_last:
+                part = _channels_last(part)
+            if key in self._scaled:
+                inputs[key] = part.to(image_dtype, copy=True).div_(255)
             else:
-                inputs[key] = preprocess_obs(part, self._spaces[key], normalize_images=key in self._scaled)
+                inputs[key] = preprocess_obs(part, self._spaces[key], normalize_images=False)
         return join(inputs)

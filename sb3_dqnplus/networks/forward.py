@@ -25,12 +25,15 @@ class TunedForward:
     def __init__(self, q_net: QNetwork) -> None:
         self.q_net = q_net
         self._branches: dict[str | None, Branch] = {}
+        self._skipped_hooks: list[dict] = []  # Of the modules that running the branches would not call.
         # A network that computes its Q-values in its own way cannot be taken apart.
         if all(getattr(type(q_net), name) is getattr(QNetwork, name) for name in ("forward", "extract_features")):
             space: Any = q_net.observation_space
             whole = q_net.features_extractor
             # SB3's extractor for Dict observations only joins its parts, so each key can be tuned on its own.
             parts: dict[Any, Any] = dict(whole.extractors) if type(whole) is CombinedExtractor else {None: whole}
+            for module in {q_net, whole} - set(parts.values()):
+                self._skipped_hooks += [module._forward_hooks, module._forward_pre_hooks]
             self._branches = {
                 key: Branch(part, space if key is None else space[key], q_net.normalize_images, q_net.device)
                 for key, part in parts.items()
@@ -44,7 +47,7 @@ class TunedForward:
         return 0 < batch_size <= largest and self.snapshot.can_be_taped(backward)
 
     def __call__(self, observations: Any, bf16: bool = False) -> th.Tensor:
-        if not self._has_images or self.q_net._forward_hooks or self.q_net._forward_pre_hooks:
+        if not self._branches or any(self._skipped_hooks):
             return self.q_net(observations)
         features = [
             branch(observations if key is None else observations[key], bf16) for key, branch in self._branches.items()

@@ -2,9 +2,10 @@ import os
 
 import pytest
 import torch as th
+from gymnasium import spaces
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import IMAGE, VECTOR, Noise, run_python, small_model
+from tests.toys import IMAGE, MIXED, VECTOR, Noise, run_python, small_model
 
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
 
@@ -25,6 +26,13 @@ def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_loa
         return DQNPlus.load(tmp_path / f"{compile}", Noise(VECTOR), device=device).learn(60).policy.state_dict()
 
     th.testing.assert_close(weights(True), weights(False), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("space", [MIXED, spaces.MultiDiscrete([2, 3])])
+def test_the_loss_is_one_graph_with_no_reads_back_to_the_host(space):
+    model = small_model(Noise(space), "MultiInputPolicy" if space is MIXED else "MlpPolicy").learn(20)
+    losses, batch = model._learner.update.losses, model.replay_buffer.sample(8)
+    th.testing.assert_close(th.compile(losses, backend="eager", fullgraph=True)(*batch[:7]), losses(*batch[:7]))
 
 
 @needs_cuda

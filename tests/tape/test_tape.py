@@ -20,8 +20,9 @@ FLAT_DICT = spaces.Dict(
 
 
 def silence_tapes(model):
-    """A hook makes a network run through torch."""
+    """A hook makes a network run through torch, by SB3's own forward pass."""
     model.q_net.register_forward_hook(lambda *_: None)
+    model.q_net_target.register_forward_hook(lambda *_: None)
     return model
 
 
