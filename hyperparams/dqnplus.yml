@@ -91,8 +91,15 @@ Acrobot-v1:
 MountainCar-v0:
   <<: *classic
   n_timesteps: !!float 1.2e5
-  learning_rate: lin_3e-3
+  buffer_size: 10000
+  learning_rate: lin_4e-3
+  gamma: 0.98
   n_steps: 5
+  prioritized: false
+  target_update_interval: 600
+  train_freq: 16
+  gradient_steps: 8
+  exploration_final_eps: 0.07
 
 LunarLander-v3:
   <<: *classic

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -261,8 +262,10 @@ class DQNPlus(DQN):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> SelfDQNPlus:
-        work = self.batch_size * sum(weight.numel() for weight in self.q_net.parameters())
-        with self._thread_budget.applied(self.n_threads, work):
+        online = self._training_learner().online
+        # A convolution uses each weight many times.
+        work = math.inf if online.has_images else self.batch_size * sum(map(th.numel, online.snapshot.weights))
+        with self._thread_budget.applied(self.n_threads, work, online.can_be_taped(self.batch_size, backward=True)):
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )

@@ -6,14 +6,15 @@ Torch's threads spin as they wait for each other. With more of them than free co
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import psutil
 import torch as th
+from threadpoolctl import threadpool_limits
 
 SECONDS_BETWEEN_LOOKS = 1.0
-# Weights times batch size, below which a second thread costs more than it saves.
-LEAST_SHARED_WORK = 2_000_000
+# Weights times batch size, below which a second thread costs an MLP more than it saves.
+LEAST_SHARED_WORK = 10_000_000
 
 
 def _user_has_chosen() -> bool:
@@ -31,17 +32,19 @@ class ThreadBudget:
         self._free_cores = float(th.get_num_interop_threads())
 
     @contextmanager
-    def applied(self, n_threads: int | None, work: int) -> Iterator[None]:
+    def applied(self, n_threads: int | None, work: float, uses_numpy: bool = False) -> Iterator[None]:
         """Use `n_threads` if given, else the user's own setting, else what suits `work`. Restore the setting after."""
         original = th.get_num_threads()
-        if n_threads is not None:
-            th.set_num_threads(n_threads)
-        elif not _user_has_chosen():
+        if n_threads is None and not _user_has_chosen():
             self._most = original if work >= LEAST_SHARED_WORK else 1
             self._last_look = self._look()
             self._fit()
+        else:
+            th.set_num_threads(n_threads or original)
         try:
-            yield
+            # Tapes multiply small matrices in NumPy, whose own threads would spin against torch's.
+            with threadpool_limits(1, user_api="blas") if uses_numpy else nullcontext():
+                yield
         finally:
             self._most = 1
             th.set_num_threads(original)

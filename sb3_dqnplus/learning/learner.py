@@ -11,16 +11,16 @@ from sb3_dqnplus.networks.q_function import QFunction
 class Learner:
     def __init__(self, policy: DQNPolicy, switches: Switches) -> None:
         self._policy, self._switches = policy, switches
-        self._online, self._target = TunedForward(policy.q_net), TunedForward(policy.q_net_target)
-        self.q_function = QFunction(policy, self._online)
-        self.update = Update(policy, self._online, self._target, switches)
+        self.online, self._target = TunedForward(policy.q_net), TunedForward(policy.q_net_target)
+        self.q_function = QFunction(policy, self.online)
+        self.update = Update(policy, self.online, self._target, switches)
         self.target_network = TargetNetwork(policy.q_net, policy.q_net_target)
 
     def can_act_for(self, policy: DQNPolicy) -> bool:
         return (
             policy is self._policy
-            and policy._modules["q_net"] is self._online.q_net
-            and self._online.snapshot.is_current()
+            and policy._modules["q_net"] is self.online.q_net
+            and self.online.snapshot.is_current()
         )
 
     def can_train(self, policy: DQNPolicy, switches: tuple) -> bool:

@@ -42,6 +42,9 @@ class Update:
         self._losses = compiled(self.losses) if switches.compile else self.losses
         self._player = Player(self._differentiate)
         self._optimizer_step = OptimizerStep()
+        # glibc keeps freed memory up to twice the largest block it has seen freed, if that is under 32 MiB. Without
+        # this, it returns a large network's gradients to the system after each update, to be faulted in again.
+        np.empty(31 * 2**20, np.uint8)
 
     def __call__(self, batch: Batch, max_grad_norm: float) -> Outcome:
         """Learn from `batch`. A gradient that is not finite raises an error before it reaches the weights."""

@@ -38,12 +38,12 @@ class TunedForward:
                 key: Branch(part, space if key is None else space[key], q_net.normalize_images, q_net.device)
                 for key, part in parts.items()
             }
-        self._has_images = any(branch.images for branch in self._branches.values())
+        self.has_images = any(branch.images for branch in self._branches.values())
         self.snapshot = Snapshot(q_net)
 
     def can_be_taped(self, batch_size: int, backward: bool = False) -> bool:
         """Whether a call gains from a tape, and does the same operations whatever it is given."""
-        largest = LARGEST_TAPED_BATCH if not self._has_images else 0 if backward else 1
+        largest = LARGEST_TAPED_BATCH if not self.has_images else 0 if backward else 1
         return 0 < batch_size <= largest and self.snapshot.can_be_taped(backward)
 
     def __call__(self, observations: Any, bf16: bool = False) -> th.Tensor:

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = th.ops.aten
 Calls = list[Callable[[], Any]]
 
-# Above this many multiplications NumPy's BLAS starts threads of its own, which would fight with torch's.
-LARGEST_NUMPY_PRODUCT = 64**3
+# Products of larger matrices are worth torch's threads.
+LARGEST_NUMPY_MATRIX = 256 * 256
 UNREDUCED = 0
 
 
@@ -28,7 +28,7 @@ def _fill(value: int) -> Callable[..., Calls]:
 
 
 def _mm(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls:
-    if out.size * len(right) > LARGEST_NUMPY_PRODUCT:
+    if max(out.size, left.size, right.size) > LARGEST_NUMPY_MATRIX:
         return [partial(th.mm, th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))]
     return [partial(left.dot, right, out)]
 
@@ -61,7 +61,7 @@ def _scatter_add(out: np.ndarray, base: np.ndarray, axis: int, index: np.ndarray
 
 
 def _norms(outs: list[np.ndarray], vectors: list[np.ndarray], order: float = 2) -> Calls | None:
-    if order != 2 or not all(v.flags.c_contiguous and v.size <= 10_000 for v in vectors):  # BLAS's limit for one thread
+    if order != 2 or not all(vector.flags.c_contiguous and vector.size <= LARGEST_NUMPY_MATRIX for vector in vectors):
         return None
     pairs = [(out, vector.reshape(-1)) for out, vector in zip(outs, vectors, strict=True)]
     return [call for out, flat in pairs for call in (partial(flat.dot, flat, out), partial(np.sqrt, out, out))]

@@ -33,7 +33,7 @@ def silence_tapes(model):
         (VECTOR, ALL_OFF),
         (VECTOR, {"loss": "mse", "max_grad_norm": 0.1}),
         (VECTOR, {"batch_size": 1}),
-        (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [256, 256]}}),
+        (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [300, 256]}}),
         (spaces.Discrete(7), {}),
         (IMAGE, {}),
         (FLAT_DICT, {}),
