@@ -103,7 +103,9 @@ MountainCar-v0:
 
 LunarLander-v3:
   <<: *classic
-  n_timesteps: !!float 1e5
+  n_timesteps: !!float 2e5
   learning_rate: lin_2e-3
+  gamma: 0.995
   train_freq: 2
+  prioritized: false
   loss: mse

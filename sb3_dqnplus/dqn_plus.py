@@ -278,6 +278,12 @@ class DQNPlus(DQN):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
+        normalizer = self._vec_normalize_env
+        if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != self.observation_space:
+            raise ValueError(
+                "VecNormalize must wrap VecFrameStack and VecTransposeImage, not the other way round: "
+                "the buffer keeps the observations that VecNormalize receives."
+            )
         is_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
             foreign.truncate_episodes(self.replay_buffer)
@@ -313,6 +319,17 @@ class DQNPlus(DQN):
         if n_due:
             self._training_learner().target_network.follow(self.tau, n_due)
         return rollout
+
+    def _store_transition(
+        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        normalizer = self._vec_normalize_env
+        if normalizer is None or normalizer.norm_obs:
+            return super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        # SB3 would take the observations from the normalizer, before any stacking or transposing around it.
+        with self._attributes_set_to(_vec_normalize_env=None):
+            reward = normalizer.get_original_reward()
+            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _on_step(self) -> None:
         self._n_calls += 1

@@ -41,6 +41,7 @@ def test_takes_dqns_arguments_in_order_with_all_five_additions_on():
         ("MlpPolicy", spaces.MultiBinary([2, 3]), None),
         ("CnnPolicy", CHANNELS_LAST, lambda env: VecFrameStack(env, 2)),
         ("CnnPolicy", IMAGE, lambda env: VecNormalize(env, norm_obs=False)),
+        ("CnnPolicy", CHANNELS_LAST, lambda env: VecFrameStack(VecNormalize(env, norm_obs=False), 2)),
         ("MultiInputPolicy", MIXED, lambda env: VecNormalize(env, norm_obs_keys=["vector"])),
         ("MultiInputPolicy", spaces.Dict(image=CHANNELS_LAST, vector=VECTOR), lambda env: VecFrameStack(env, 2)),
     ],
@@ -65,8 +66,14 @@ def test_images_normalized_by_the_env_train_too():
     np.testing.assert_allclose(model.q_values(observations), model.q_net(th.tensor(observations)).detach(), atol=1e-5)
 
 
-def test_vec_normalize_applies_to_each_reward_when_sampling():
-    env = VecNormalize(make_vec_env(lambda: Counter(reward=100)))
+def test_stacking_normalized_observations_is_refused():
+    with pytest.raises(ValueError, match="VecNormalize must wrap VecFrameStack"):
+        small_model(VecFrameStack(VecNormalize(make_vec_env(Counter)), 2)).learn(8)
+
+
+@pytest.mark.parametrize("norm_obs", [True, False])
+def test_vec_normalize_applies_to_each_reward_when_sampling(norm_obs):
+    env = VecNormalize(make_vec_env(lambda: Counter(reward=100)), norm_obs=norm_obs)
     buffer = small_model(env, gamma=0.5).learn(20).replay_buffer
     batch = buffer.transitions([4], env)
     assert buffer.rewards[4, 0] == 100

@@ -40,3 +40,7 @@ def test_an_install_brings_the_hook_and_the_recipes(editable, tmp_path):
 
     for location in run_python("-c", CHECK, cwd=tmp_path, python=python).splitlines()[-2:]:
         assert Path(location).is_relative_to(source if editable else home)
+    # Inside the checkout, its own copy of the package comes first.
+    assert run_python("-c", CHECK, cwd=source, python=python).splitlines()[-1] == str(
+        source / "hyperparams/dqnplus.yml"
+    )

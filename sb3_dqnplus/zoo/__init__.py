@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 ALGO = "dqnplus"
-CONFIG = str(files("sb3_dqnplus.hyperparams") / f"{ALGO}.yml")
+
+
+def _config_places(package: Path) -> list[Path]:
+    """Our recipes, like the zoo's, are inside the package once installed, and beside it in a checkout."""
+    return [folder / "hyperparams" / f"{ALGO}.yml" for folder in (package, package.parent)]
+
+
+CONFIG = str(next(filter(Path.exists, _config_places(Path(__file__).parents[1]))))
 
 
 def register() -> None:
@@ -35,10 +42,8 @@ def register_config() -> None:
     def init(manager: ExperimentManager, *args: Any, **kwargs: Any) -> None:
         zoo_init(manager, *args, **kwargs)
         config = Path(manager.config)
-        zoo_folder = Path(str(files("rl_zoo3")))
-        # Without `-conf` the zoo looks among its own recipes: inside its package, or beside it in a checkout.
-        zoo_defaults = [folder / "hyperparams" / f"{ALGO}.yml" for folder in (zoo_folder, zoo_folder.parent)]
-        if config in zoo_defaults and not config.exists():
+        # Without `-conf`, the zoo looks among its own recipes.
+        if config in _config_places(Path(str(files("rl_zoo3")))) and not config.exists():
             manager.config = CONFIG
 
     init.knows_dqnplus = True  # type: ignore[attr-defined]

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch as th
@@ -7,10 +8,11 @@ from gymnasium import spaces
 from sb3_dqnplus import DQNPlus
 from tests.toys import IMAGE, MIXED, VECTOR, Noise, run_python, small_model
 
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_compiler), pytest.param("cuda", marks=needs_cuda)])
 def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_load(device, tmp_path):
     def weights(compile):
         model = small_model(
