@@ -15,11 +15,11 @@ args = parser.parse_args()
 
 model = DQNPlus(
     "FrozenLakePolicy",
-    make_vec_env("FrozenLakeCrop-v0", n_envs=128),
+    make_vec_env("FrozenLakeCrop-v0", n_envs=32),
     learning_rate=LinearSchedule(5e-4, 0, 1),
     learning_starts=2000,
     batch_size=256,
-    train_freq=1,
+    train_freq=4,
     tau=0.003,
     n_steps=1,
     prioritized=False,

@@ -24,8 +24,9 @@ FrozenLakeCrop-v0: &lake
   policy: FrozenLakePolicy
   monitor_kwargs: dict(info_keywords=("is_success",))
   n_timesteps: !!float 2e5
-  n_envs: 128
-  train_freq: 1
+  # More would be faster, but each env holds a log file open, and with `--vec-env subproc` is a process.
+  n_envs: 32
+  train_freq: 4
   batch_size: 256
   learning_starts: 2000
   learning_rate: lin_5e-4
@@ -45,7 +46,7 @@ FrozenLakeCropNoSlip-v0:
 FrozenLakeCrop8x8-v0:
   <<: *lake
   n_timesteps: !!float 4e5
-  n_envs: 256
+  train_freq: 8
   batch_size: 512
   # The picture is 232x232, and 512 features would take 20 million weights.
   policy_kwargs: dict(features_extractor_kwargs=dict(features_dim=128))
