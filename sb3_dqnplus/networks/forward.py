@@ -43,7 +43,9 @@ class TunedForward:
 
     def can_be_taped(self, batch_size: int, backward: bool = False) -> bool:
         """Whether a call gains from a tape, and does the same operations whatever it is given."""
-        largest = LARGEST_TAPED_BATCH if not self.has_images else 0 if backward else 1
+        if self.has_images and backward:
+            return False
+        largest = 1 if self.has_images else LARGEST_TAPED_BATCH  # Which images repeat differs from batch to batch.
         return 0 < batch_size <= largest and self.snapshot.can_be_taped(backward)
 
     def __call__(self, observations: Any, bf16: bool = False) -> th.Tensor:

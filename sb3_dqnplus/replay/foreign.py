@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.parts import join, split
 from sb3_dqnplus.replay.buffer import SETTINGS, ReplayBufferPlus
 
 SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -57,9 +58,7 @@ def converted(source: Any) -> ReplayBufferPlus:
     """A ReplayBufferPlus with the transitions of one of `SB3_BUFFERS`."""
 
     def at(observations: Any, row: int) -> Any:
-        if isinstance(observations, dict):
-            return {key: part[row] for key, part in observations.items()}
-        return observations[row]
+        return join({key: part[row] for key, part in split(observations).items()})
 
     destination = ReplayBufferPlus(
         source.buffer_size * source.n_envs,
