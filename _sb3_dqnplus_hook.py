@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 # The function of sb3_dqnplus.zoo to call after each module has run.
-REGISTRARS = {"rl_zoo3": "register_algorithm", "rl_zoo3.exp_manager": "register_config"}
+REGISTRARS = {"rl_zoo3": "register_algorithm", "rl_zoo3.exp_manager": "register_manager"}
 
 
 class ZooFinder:

@@ -1,6 +1,7 @@
 """What each argument may be, and how to read it as people type it in Python, YAML or a shell."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -55,11 +56,26 @@ def _read_train_freq(value: Any) -> tuple[int, str]:
     return count(1).read(frequency), choice("step", "episode").read(getattr(unit, "value", unit))
 
 
+def _read_range(value: Any) -> tuple[float, float]:
+    low, high = map(float, value.strip("()[] ").split(",") if isinstance(value, str) else value)
+    if not -math.inf < low < high < math.inf:
+        raise ValueError
+    return low, high
+
+
+def _read_path(value: Any) -> str:
+    if not os.fspath(value):
+        raise ValueError
+    return os.path.expanduser(value)
+
+
 _ON, _OFF = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
 SWITCH = words("True or False", dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False))
 FRACTION = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NON_NEGATIVE = number("a finite number of at least 0", lambda value: 0 <= value < math.inf)
+FINITE_POSITIVE = number("a finite number above 0", lambda value: 0 < value < math.inf)
+NONE = words("None", {"none": None})
 
 RULES = {
     "learning_rate": NON_NEGATIVE | Rule("a schedule", _read_schedule),
@@ -86,8 +102,25 @@ RULES = {
     "greedy_fraction": FRACTION,
     "loss": choice("huber", "mse"),
     "reward_clip": POSITIVE | words("True or None", dict.fromkeys(_ON, 1.0) | dict.fromkeys((*_OFF, "none"))),
+    "head": choice("scalar", "categorical", "quantile", "implicit"),
+    "n_atoms": count(1),
+    "support": Rule("two finite numbers, the lower first", _read_range) | NONE,
+    "noisy": SWITCH,
+    "noisy_std": FINITE_POSITIVE,
+    "layer_norm": SWITCH,
+    "munchausen": SWITCH,
+    "munchausen_alpha": FRACTION,
+    "munchausen_temperature": FINITE_POSITIVE,
+    "munchausen_clip": number("a finite number of at most 0", lambda value: -math.inf < value <= 0),
+    "random_shift": count(0) | words("True or False", dict.fromkeys(_ON, 4) | dict.fromkeys(_OFF, 0)),
+    "use_masking": SWITCH,
+    "checkpoint_dir": NONE | Rule("the path of a folder", _read_path),
+    "checkpoint_interval": count(1) | NONE,
+    "seed": number("a whole number from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32 and value % 1 == 0, int)
+    | NONE,
+    "_stats_window_size": count(0) | NONE,
     "compile": SWITCH,
-    "n_threads": count(1) | words("None", {"none": None}),
+    "n_threads": count(1) | NONE,
     "precision": choice("auto", "fp32", "bf16"),
 }
 
@@ -98,7 +131,7 @@ def clean(name: str, value: Any, rule: Rule | None = None) -> Any:
     try:
         return rule.read(value)
     except (ValueError, TypeError, KeyError):
-        raise ValueError(f"`{name}` must be {rule.allowed}, not {value!r}.") from None
+        raise ValueError(f"`{name.lstrip('_')}` must be {rule.allowed}, not {value!r}.") from None
 
 
 def require_finite(values: np.ndarray, source: str) -> None:
@@ -106,3 +139,15 @@ def require_finite(values: np.ndarray, source: str) -> None:
     if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
         row = np.argwhere(~np.isfinite(values))[0, 0]
         raise ValueError(f"{source} {row} is not finite: {values[row]}")
+
+
+def checked_masks(masks: Any, shape: tuple[int, ...], source: str) -> np.ndarray:
+    """`masks` as booleans of `shape`, whose last axis is the actions."""
+    masks = np.array(masks, bool)
+    if masks.size != math.prod(shape) or masks.shape[-1:] not in (shape[-1:], (masks.size,)):
+        raise ValueError(f"The action masks of {source} must have shape {shape}, not {masks.shape}.")
+    masks = masks.reshape(shape)
+    if not (has_legal := masks.any(axis=-1)).all():
+        which = f" {has_legal.argmin()}" if has_legal.ndim else ""
+        raise ValueError(f"No action is legal for {source}{which}. A state without one must terminate its episode.")
+    return masks

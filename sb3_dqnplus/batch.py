@@ -1,6 +1,6 @@
 """The sampled batch: all that replay and learning know of each other."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -21,3 +21,15 @@ class Batch(NamedTuple):
     discounts: th.Tensor
     weights: th.Tensor
     indices: np.ndarray
+
+
+class MaskedBatch(Batch):
+    """The same tuple, which also has the (B, actions) legal actions where each return starts and stops."""
+
+    masks: th.Tensor
+    next_masks: th.Tensor
+
+    def _replace(self, **fields: Any) -> "MaskedBatch":
+        batch = super()._replace(**fields)
+        vars(batch).update(vars(self))
+        return batch

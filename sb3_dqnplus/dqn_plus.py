@@ -1,11 +1,9 @@
 """DQNPlus: its arguments, and the wiring of our parts into SB3's hooks."""
 
-import inspect
-import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import os
+from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,29 +11,32 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.utils import ConstantSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import settings
+from sb3_dqnplus import generators, settings
 from sb3_dqnplus.arguments import clean
 from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.learning.update import Switches
+from sb3_dqnplus.networks.layers import noise_on
 from sb3_dqnplus.networks.policies import ALIASES
 from sb3_dqnplus.parts import Observations
 from sb3_dqnplus.replay import foreign
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
-from sb3_dqnplus.threads import ThreadBudget
+from sb3_dqnplus.running.checkpoints import Checkpointer
+from sb3_dqnplus.running.saving import SavingDQN
+from sb3_dqnplus.running.threads import ThreadBudget
 
 SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
 
-FORMAT_VERSION = 1
+_switches_of = attrgetter(*Switches._fields)
 
 
-class DQNPlus(DQN):
+class DQNPlus(SavingDQN):
     """SB3's DQN with double targets, n-step returns, a dueling network, prioritized replay and Polyak updates.
 
     It takes every argument of `DQN`. These are new, or have a new default:
@@ -45,6 +46,8 @@ class DQNPlus(DQN):
         if `target_update_interval` is given.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
     :param n_steps: Rewards to sum before bootstrapping. By default 3, or 1 with a buffer class that is not ours.
+    :param exploration_initial_eps: By default 1, or 0 if `noisy`.
+    :param exploration_final_eps: By default 0.05, or 0 if `noisy`.
     :param double_q: Let the online network pick the next action, and the target network value it.
     :param dueling: Compute Q as V + A - mean(A).
     :param prioritized: True or "proportional", "rank", "greedy", or False. By default True, or False with a buffer
@@ -53,8 +56,23 @@ class DQNPlus(DQN):
     :param per_beta: Initial exponent of the importance weights. It rises to 1 over the run.
     :param per_eps: Added to each priority, so that every transition can be drawn.
     :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
-    :param loss: "huber" or "mse".
+    :param loss: Of the scalar head: "huber" or "mse".
     :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
+    :param head: "scalar", or one that learns the distribution of returns: "categorical", "quantile" or "implicit".
+    :param n_atoms: How many returns describe a distribution. By default 51, 200 and 32 for those three heads.
+    :param support: The lowest and highest return of the categorical head. By default, what rewards within
+        `reward_clip`, or else within 1, can add up to.
+    :param noisy: Explore through noise on the weights of linear layers.
+    :param noisy_std: The noise's initial scale.
+    :param munchausen: Add the policy's scaled log-chance of each action to its reward, and bootstrap softly.
+    :param munchausen_alpha: The weight of that bonus.
+    :param munchausen_temperature: Of the softmax policy.
+    :param munchausen_clip: The least that the bonus can be before it is weighted.
+    :param layer_norm: Normalize each hidden layer before its activation.
+    :param random_shift: Shift sampled images by up to this many pixels. True is 4.
+    :param use_masking: Obey the env's `action_masks()`, if it has that method.
+    :param checkpoint_dir: A folder in which to keep the latest whole state of the run, for `resume`.
+    :param checkpoint_interval: Environment steps between checkpoints. By default 100,000.
     :param precision: Of image extractors during updates: "fp32", "bf16", or "auto" for bf16 where it is native.
     :param compile: Run the update through `torch.compile`, which on a GPU also captures it as CUDA graphs.
     :param n_threads: Torch's threads during `learn`. By default, what suits the network and the free cores.
@@ -62,7 +80,6 @@ class DQNPlus(DQN):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
     action_space: spaces.Discrete
-    replay_buffer: ReplayBuffer
 
     def __init__(
         self,
@@ -82,8 +99,8 @@ class DQNPlus(DQN):
         n_steps: int | None = None,
         target_update_interval: int | None = None,
         exploration_fraction: float = 0.1,
-        exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.05,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
         max_grad_norm: float = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -102,6 +119,20 @@ class DQNPlus(DQN):
         greedy_fraction: float = 0.6,
         loss: str = "huber",
         reward_clip: float | None = None,
+        head: str = "scalar",
+        n_atoms: int | None = None,
+        support: tuple[float, float] | None = None,
+        noisy: bool = False,
+        noisy_std: float = 0.5,
+        munchausen: bool = False,
+        munchausen_alpha: float = 0.9,
+        munchausen_temperature: float = 0.03,
+        munchausen_clip: float = -1.0,
+        layer_norm: bool = False,
+        random_shift: bool | int = False,
+        use_masking: bool = True,
+        checkpoint_dir: str | os.PathLike | None = None,
+        checkpoint_interval: int | None = None,
         precision: str = "auto",
         compile: bool = False,
         n_threads: int | None = None,
@@ -123,8 +154,8 @@ class DQNPlus(DQN):
             n_steps,  # type: ignore[arg-type]
             target_update_interval,  # type: ignore[arg-type]
             exploration_fraction,
-            exploration_initial_eps,
-            exploration_final_eps,
+            exploration_initial_eps,  # type: ignore[arg-type]
+            exploration_final_eps,  # type: ignore[arg-type]
             max_grad_norm,
             stats_window_size,
             tensorboard_log,
@@ -143,11 +174,23 @@ class DQNPlus(DQN):
         self.greedy_fraction = greedy_fraction
         self.loss = loss
         self.reward_clip = reward_clip
+        self.head = head
+        self.n_atoms = n_atoms
+        self.support = support
+        self.noisy = noisy
+        self.noisy_std = noisy_std
+        self.munchausen = munchausen
+        self.munchausen_alpha = munchausen_alpha
+        self.munchausen_temperature = munchausen_temperature
+        self.munchausen_clip = munchausen_clip
+        self.layer_norm = layer_norm
+        self.random_shift = random_shift
+        self.use_masking = use_masking
+        self.checkpoint_dir = checkpoint_dir
+        self.checkpoint_interval = checkpoint_interval
         self.precision = precision
         self.compile = compile
         self.n_threads = n_threads
-        # How far epsilon and beta have come, from 0 to 1. Continuing a run never moves it back.
-        self._annealed = 0.0
         self._steps_since_target_update = 0
         self._tau_is_default = tau is None
         if _init_setup_model:
@@ -162,12 +205,11 @@ class DQNPlus(DQN):
 
     def _setup_model(self) -> None:
         """Check and derive here, not in the constructor: `load` writes its overrides straight into the attributes."""
-        if (version := vars(self).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise ValueError(f"This model has format {version}, newer than {FORMAT_VERSION}: upgrade sb3_dqnplus.")
-        if "format_version" not in vars(self) and "batch_norm_stats" in vars(self):  # SB3's DQN saved this model.
-            self.dueling = self._tau_is_default = False
-        self.format_version = FORMAT_VERSION
+        self._upgrade_attributes()
         vars(self).update(settings.completed(vars(self)))
+        if self.checkpoint_dir is not None:
+            with self._checkpoint_folder().claimed():
+                pass  # A folder that `learn` would refuse is refused now.
         with self._attributes_set_to(
             policy_kwargs=settings.policy_kwargs(vars(self)),
             replay_buffer_kwargs=settings.buffer_kwargs(vars(self)),
@@ -179,13 +221,13 @@ class DQNPlus(DQN):
         if self.exploration_fraction == 0:
             self.exploration_schedule = ConstantSchedule(self.exploration_final_eps)
 
-        self._rng = np.random.default_rng(np.random.randint(2**31))
+        self._draw_generators()
         self._thread_budget = ThreadBudget()
         self._rebuild_learner()
 
     def _rebuild_learner(self) -> None:
         vars(self).update({name: clean(name, getattr(self, name)) for name in Switches._fields})
-        self._learner = Learner(self.policy, Switches(self.double_q, self.loss, self.precision, self.compile))
+        self._learner = Learner(self.policy, Switches(*_switches_of(self)))
 
     def _acting_learner(self) -> Learner:
         if not self._learner.can_act_for(self.policy):
@@ -193,23 +235,20 @@ class DQNPlus(DQN):
         return self._learner
 
     def _training_learner(self) -> Learner:
-        if not self._learner.can_train(self.policy, (self.double_q, self.loss, self.precision, self.compile)):
+        if not self._learner.can_train(self.policy, _switches_of(self)):
             self._rebuild_learner()
         return self._learner
 
-    @contextmanager
-    def _attributes_set_to(self, **values: Any) -> Iterator[None]:
-        actual = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
-        try:
-            yield
-        finally:
-            vars(self).update(actual)
+    def _draw_generators(self) -> None:
+        """Training has one generator and `predict` another, so that evaluating cannot change a run."""
+        self._rng = np.random.default_rng(np.random.randint(2**31))
+        self._play_rng = np.random.Generator(self._rng.bit_generator.jumped())  # type: ignore[attr-defined]
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
-            self._rng = np.random.default_rng(np.random.randint(2**31))
+            self._owes_seeding = False
+            self._draw_generators()
             if isinstance(self.replay_buffer, ReplayBufferPlus):
                 self.replay_buffer.rng.bit_generator.state = self._rng.spawn(1)[0].bit_generator.state
 
@@ -219,39 +258,59 @@ class DQNPlus(DQN):
         """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
         return self._acting_learner().q_function(observation)
 
+    def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+        """Each action's possible returns, ascending, and their chances: shape (actions, n_atoms), or (B, ...) for B."""
+        return self._acting_learner().q_function.distribution(observation)
+
     def predict(
         self,
         observation: Observations,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Choose the best actions. Unless `deterministic`, each is random with probability `exploration_rate`."""
+        """Choose the best legal actions. Unless `deterministic`, explore as in training: by epsilon, and by noise."""
+        if action_masks is None and self.use_masking:
+            action_masks = getattr(observation, "action_masks", None)
         q_function = self._acting_learner().q_function
-        if q_function.gives_the_actions:
-            actions = q_function(observation).argmax(axis=-1) + self.action_space.start
+        if self.noisy and not deterministic:
+            with noise_on(), generators.torch_seeded_by(self._play_rng, self.device):
+                actions, state = q_function.best_actions(observation, state, episode_start, False, action_masks)
         else:
-            actions, state = self.policy.predict(observation, state, episode_start, deterministic)
+            actions, state = q_function.best_actions(observation, state, episode_start, deterministic, action_masks)
         if not deterministic:
-            # NumPy's global generator, as in SB3. Training has its own, so evaluating cannot change it.
-            explores = np.random.random(actions.shape) < self.exploration_rate
-            random_actions = np.random.randint(self.action_space.n, size=actions.shape) + self.action_space.start
-            actions = np.where(explores, random_actions, actions)
-        return np.asarray(actions), state
+            explores = self._play_rng.random(actions.shape) < self.exploration_rate
+            actions = np.where(explores, self._random_actions(self._play_rng, actions.shape, action_masks), actions)
+        return actions, state
+
+    def _random_actions(self, rng: np.random.Generator, shape: Any, legal: np.ndarray | None) -> np.ndarray:
+        if legal is None:
+            return rng.integers(self.action_space.n, size=shape) + self.action_space.start
+        draws = 1 - rng.random((*shape, self.action_space.n))
+        return (draws * np.asarray(legal, bool).reshape(draws.shape)).argmax(axis=-1) + self.action_space.start
 
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
-        epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
-        explores = self._rng.random(n_envs) < epsilon
+        is_warming_up = not self._has_updated and self._n_collected < learning_starts
+        explores = self._rng.random(n_envs) < (1.0 if is_warming_up else self.exploration_rate)
         n_exploring = np.count_nonzero(explores)
-        if n_exploring < n_envs:
-            actions = self.predict(self._last_obs, deterministic=True)[0]  # type: ignore[arg-type]
-        else:
+        if n_exploring == n_envs:
             actions = np.empty(n_envs, np.int64)
+        elif self.noisy:
+            with noise_on(), generators.torch_seeded_by(self._rng, self.device):
+                actions = self._exploit()
+        else:
+            actions = self._exploit()
         if n_exploring:
-            actions[explores] = self._rng.integers(self.action_space.n, size=n_exploring) + self.action_space.start
+            legal = None if self._masks is None else self._masks[explores]
+            actions[explores] = self._random_actions(self._rng, (n_exploring,), legal)
         return actions, actions
 
-    # Collecting
+    def _exploit(self) -> np.ndarray:
+        masking = {} if self._masks is None else {"action_masks": self._masks}  # A subclass may not take them.
+        return self.predict(self._last_obs, deterministic=True, **masking)[0]  # type: ignore[arg-type]
+
+    # Learning
 
     def learn(
         self: SelfDQNPlus,
@@ -259,84 +318,66 @@ class DQNPlus(DQN):
         callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str = "DQNPlus",
-        reset_num_timesteps: bool = True,
+        reset_num_timesteps: bool | None = None,
         progress_bar: bool = False,
     ) -> SelfDQNPlus:
+        """As in SB3, except that a later call does not explore and warm up all over again unless asked to.
+
+        :param reset_num_timesteps: By default, only the step count starts again. If True, so do epsilon, beta and the
+            warm-up. If False, nothing does.
+        """
         online = self._training_learner().online
         # A convolution uses each weight many times.
         work = math.inf if online.has_images else self.batch_size * sum(map(th.numel, online.snapshot.weights))
-        with self._thread_budget.applied(self.n_threads, work, online.can_be_taped(self.batch_size, backward=True)):
-            return super().learn(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        with ExitStack() as stack:
+            if self.checkpoint_dir is not None:
+                stack.enter_context(self._checkpoint_folder().claimed())
+                # Rounding depends on the number of threads, and a resumed run must round as the first did.
+                self._pinned_threads = self._pinned_threads or self._thread_budget.steady_choice(work)
+            uses_numpy = online.can_be_taped(self.batch_size, backward=True)
+            stack.enter_context(self._thread_budget.applied(self.n_threads or self._pinned_threads, work, uses_numpy))
+            if self._owes_seeding:
+                self._seed_loaded_model()
+            if reset_num_timesteps:
+                self._annealed, self._n_collected, self._has_updated = 0.0, 0, False
+            reset_num_timesteps = reset_num_timesteps is None or reset_num_timesteps
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
+            if self.checkpoint_dir is not None:
+                learn_kwargs = {"log_interval": log_interval, "tb_log_name": tb_log_name}
+                checkpointer = Checkpointer(self._checkpoint_folder(), learn_kwargs)
+                checkpointer.init_callback(self)
+                stack.enter_context(checkpointer.interrupts.held_back(self.env))
+                callback = CallbackList([callback, checkpointer])
+                callback.model = self
+            callback.on_training_start(locals(), globals())
+            self._run(total_timesteps, callback, log_interval)
+            callback.on_training_end()
+        return self
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[int, BaseCallback]:
-        normalizer = self._vec_normalize_env
-        if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != self.observation_space:
-            raise ValueError(
-                "VecNormalize must wrap VecFrameStack and VecTransposeImage, not the other way round: "
-                "the buffer keeps the observations that VecNormalize receives."
-            )
-        is_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
-        if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
-            foreign.truncate_episodes(self.replay_buffer)
-        # With this on, SB3 would mark the newest row as a true ending.
-        with self._attributes_set_to(optimize_memory_usage=self.optimize_memory_usage and not is_ours):
-            setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        if reset_num_timesteps:
-            self._annealed = 0.0
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        return setup
-
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout can overshoot, which would take a decaying learning rate below zero.
-        progress = min(num_timesteps / max(total_timesteps, 1), 1.0)
-        self._current_progress_remaining = 1 - progress
-        self._annealed = max(self._annealed, progress)
-        self.exploration_rate = self.exploration_schedule(1 - self._annealed)
+    def _seed_loaded_model(self) -> None:
+        """What SB3 does in `load`, put off until now so that loading cannot disturb another model's run."""
+        self._owes_seeding = False
+        if self.seed is None:
+            self._draw_generators()
+        else:
+            set_random_seed(self.seed, using_cuda=self.device.type == "cuda")
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
         rollout = super().collect_rollouts(env, callback, *args, **kwargs)
-        if not rollout.continue_training:
-            # A callback stopped SB3 between stepping the envs and storing that step.
-            step = callback.locals
-            self._update_info_buffer(step["infos"], step["dones"])
-            self._store_transition(
-                *(step[name] for name in ("replay_buffer", "buffer_actions", "new_obs", "rewards", "dones", "infos"))
+        # The online network is still during a rollout, so all the target updates due in it can be made at its end.
+        if rollout.continue_training and self._steps_since_target_update >= self.target_update_interval:
+            n_due, self._steps_since_target_update = divmod(
+                self._steps_since_target_update, self.target_update_interval
             )
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            self._on_step()
-            self._episode_num += int(step["dones"].sum())
-        # The online network is still during a rollout, so all the target updates due in it can be made at once.
-        n_due, self._steps_since_target_update = divmod(self._steps_since_target_update, self.target_update_interval)
-        if n_due:
             self._training_learner().target_network.follow(self.tau, n_due)
         return rollout
-
-    def _store_transition(
-        self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
-    ) -> None:
-        normalizer = self._vec_normalize_env
-        if normalizer is None or normalizer.norm_obs:
-            return super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        # SB3 would take the observations from the normalizer, before any stacking or transposing around it.
-        with self._attributes_set_to(_vec_normalize_env=None):
-            reward = normalizer.get_original_reward()
-            super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     def _on_step(self) -> None:
         self._n_calls += 1
         self._steps_since_target_update += self.n_envs
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    # Learning
 
     @property
     def beta(self) -> float:
@@ -350,60 +391,27 @@ class DQNPlus(DQN):
         if isinstance(buffer, ReplayBufferPlus):
             buffer.per_beta = self.beta
 
-        loss = mean_q = td_error = 0.0
+        means: dict[str, float] = {}
         for _ in range(gradient_steps):
             self._thread_budget.adjust()
             batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
-            outcome = update(batch, self.max_grad_norm)
+            if update.draws_random_numbers:
+                with noise_on(), generators.torch_seeded_by(self._rng, self.device):
+                    outcome = update(batch, self.max_grad_norm)
+            else:
+                outcome = update(batch, self.max_grad_norm)
             self._n_updates += 1
             if self.prioritized:
-                buffer.update_priorities(batch.indices, outcome.td_errors)  # type: ignore[attr-defined]
-            loss += outcome.loss / gradient_steps
-            mean_q += outcome.mean_q / gradient_steps
-            td_error += outcome.td_error / gradient_steps
+                buffer.update_priorities(batch.indices, outcome.priorities)  # type: ignore[attr-defined]
+            for name, value in outcome.means.items():
+                means[name] = means.get(name, 0.0) + value / gradient_steps
 
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/loss", loss)
-        self.logger.record("train/mean_q", mean_q)
-        self.logger.record("train/td_error", td_error)
+        for name, value in means.items():
+            self.logger.record(f"train/{name}", value)
         if self.prioritized and self.prioritized != "greedy":
             self.logger.record("train/per_beta", self.beta)
 
-    # Saving and loading
-
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_learner", "_thread_budget", "_rng", "batch_norm_stats", "batch_norm_stats_target"]
+        rebuilt = ["_learner", "_thread_budget", "batch_norm_stats", "batch_norm_stats_target"]
         return [*super()._excluded_save_params(), *rebuilt]
-
-    @classmethod
-    def load(cls: type[SelfDQNPlus], path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> SelfDQNPlus:
-        """As in SB3. Overrides mean what they would mean to the constructor."""
-        known = set(vars(cls(policy=DQNPolicy, env=None, _init_setup_model=False)))  # type: ignore[arg-type]
-        known.update(*(inspect.signature(function).parameters for function in (cls, DQNPlus, DQN.load)))
-        if unknown := kwargs.keys() - known:
-            raise ValueError(f"{cls.__name__} has no arguments named {sorted(unknown)}.")
-        model = super().load(path, *args, **kwargs)
-        if "tau" in kwargs:
-            model._tau_is_default = kwargs["tau"] is None
-        elif kwargs.get("target_update_interval") and model._tau_is_default:
-            model.tau = 1.0
-        return model
-
-    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Load transitions and priorities, to be sampled by this model's settings. SB3's own buffers are converted."""
-        with self._attributes_set_to(replay_buffer=self.replay_buffer):  # A refused buffer leaves ours in place.
-            wants_ours = isinstance(self.replay_buffer, ReplayBufferPlus)
-            super().load_replay_buffer(path, truncate_last_traj)
-            buffer = self.replay_buffer
-        for name in ("n_envs", "observation_space", "action_space"):
-            if getattr(buffer, name) != getattr(self, name):
-                raise ValueError(
-                    f"The buffer in {path} has {name}={getattr(buffer, name)}, "
-                    f"but this model has {name}={getattr(self, name)}."
-                )
-        if wants_ours and type(buffer) in foreign.SB3_BUFFERS:
-            buffer = foreign.converted(buffer)
-        foreign.configure(buffer, vars(self))
-        if truncate_last_traj:
-            foreign.truncate_episodes(buffer)
-        self.replay_buffer = buffer

@@ -20,3 +20,8 @@ def split_space(space: spaces.Space) -> dict[Any, Any]:
 def join(parts: dict[Any, Any]) -> Any:
     """The observation that has these parts."""
     return parts.get(None, parts)
+
+
+def image_keys(space: spaces.Space) -> list[Any]:
+    """The keys of the parts that have channels, a height and a width."""
+    return [key for key, part in split_space(space).items() if len(part.shape) == 3]

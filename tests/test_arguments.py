@@ -1,9 +1,11 @@
 import re
 
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import Counter, small_model
+from tests.toys import VECTOR, Counter, Noise, small_model
 
 
 @pytest.mark.parametrize(
@@ -20,6 +22,15 @@ from tests.toys import Counter, small_model
         ("loss", "MSE", "mse"),
         ("reward_clip", True, 1.0),
         ("reward_clip", False, None),
+        ("head", "Quantile", "quantile"),
+        ("n_atoms", "2e1", 20),
+        ("support", ["-1e2", 5], (-100.0, 5.0)),
+        ("support", "(-3, 3)", (-3.0, 3.0)),
+        ("noisy", "on", True),
+        ("munchausen_temperature", "3e-2", 0.03),
+        ("random_shift", "off", 0),
+        ("checkpoint_dir", "None", None),
+        ("seed", 1e3, 1000),
     ],
 )
 def test_values_work_as_people_type_them(name, typed, meant):
@@ -48,6 +59,19 @@ def test_a_list_works_for_a_tuple():
         ("dueling", "maybe"),
         ("reward_clip", -1),
         ("train_freq", (4, "steps")),
+        ("head", "c51"),
+        ("n_atoms", 0),
+        ("support", (10, -10)),
+        ("support", 10),
+        ("noisy_std", 0),
+        ("munchausen_alpha", 1.1),
+        ("munchausen_temperature", 0),
+        ("munchausen_clip", 1),
+        ("random_shift", -1),
+        ("checkpoint_interval", 0),
+        ("checkpoint_dir", 5),
+        ("seed", -1),
+        ("stats_window_size", "many"),
     ],
 )
 def test_a_wrong_value_is_named_at_construction_and_at_load(name, value, tmp_path):
@@ -68,3 +92,38 @@ def test_a_misspelt_override_to_load_is_caught(tmp_path):
     small_model(Counter()).save(tmp_path / "model")
     with pytest.raises(ValueError, match="n_step'"):
         DQNPlus.load(tmp_path / "model", n_step=5)
+
+
+TINY_IMAGE = spaces.Box(0, 255, (1, 35, 80), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("space", "kwargs", "message"),
+    [
+        (TINY_IMAGE, {"policy": "CnnPolicy"}, r"at least 36 pixels a side, not of shape \(1, 35, 80\)"),
+        (spaces.Dict(view=TINY_IMAGE), {"policy": "MultiInputPolicy"}, "at least 36 pixels"),
+        (VECTOR, {"policy": "CnnPolicy"}, "needs uint8 images"),
+        (VECTOR, {"policy": "ImpalaPolicy"}, "needs images"),
+        (VECTOR, {"buffer_size": 1e15}, "`buffer_size` must be at most .*, not 1,000,000,000,000,000"),
+        (spaces.Box(0, 1, (4, 840, 840)), {"buffer_size": 1e6}, "22,579,214 bytes"),
+        (VECTOR, {"random_shift": True}, "holds no image"),
+        (VECTOR, {"head": "categorical", "gamma": 1}, "needs `support`"),
+        (VECTOR, {"head": "categorical", "n_atoms": 1}, "`n_atoms` must be .* at least 2"),
+        (VECTOR, {"checkpoint_interval": 100}, "needs a `checkpoint_dir`"),
+        (VECTOR, {"checkpoint_dir": __file__}, "`checkpoint_dir` must be a folder"),
+        (VECTOR, {"policy_kwargs": {"noisy": True}}, "Pass `noisy` to DQNPlus itself"),
+    ],
+)
+def test_arguments_that_do_not_fit_together_are_named(space, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        small_model(Noise(space), **kwargs)
+
+
+@pytest.mark.parametrize("prioritized", [False, True, "rank", "greedy"])
+@pytest.mark.parametrize(("length", "buffer_size"), [(1, 50), (1000, 10), (5, 1), (5, 2)])
+def test_episodes_and_buffers_of_any_length_work(length, buffer_size, prioritized):
+    model = small_model(Counter(length), buffer_size=buffer_size, prioritized=prioritized, gamma=0.5, train_freq=1)
+    batch = model.learn(60).replay_buffer.sample(8)
+    assert model._n_updates == 44
+    assert (batch.discounts == 0.5 ** (batch.next_observations - batch.observations)).all()
+    assert (batch.rewards == 2 - 2 * batch.discounts).all()

@@ -13,13 +13,9 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, everything, flat, small_model
+from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, everything, flat, small_model, stop_at
 
 CHANNELS_LAST = spaces.Box(0, 255, (36, 36, 3), np.uint8)
-
-
-def stop_at(step):
-    return lambda local, _: local["self"].num_timesteps != step
 
 
 def test_takes_dqns_arguments_in_order_with_all_five_additions_on():
@@ -114,10 +110,10 @@ def test_a_forced_reset_does_not_join_two_episodes(new_env, optimize_memory_usag
 
 
 def test_continuing_after_a_callback_stopped_training_loses_and_invents_nothing():
-    model = small_model(Counter(), gamma=0.5).learn(100, stop_at(6)).learn(4, reset_num_timesteps=False)
+    model = small_model(Counter(), gamma=0.5).learn(100, stop_at(6)).learn(6, reset_num_timesteps=False)
     batch = everything(model.replay_buffer)
-    assert flat(batch.observations) == list(range(10))
-    assert flat(batch.next_observations) == [3, 4, 5, 6, 7, 8, 9, 10, 10, 10]
+    assert flat(batch.observations) == list(range(12))
+    assert flat(batch.next_observations) == [3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 12, 12]
 
 
 def test_epsilon_and_beta_anneal_and_continuing_does_not_wind_them_back():

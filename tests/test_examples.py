@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
     [
         ("quick_start.py", ["--steps", 400], r"Mean score: \d"),
         ("frozen_lake.py", ["--steps", 2400], r"Chance of success: 0\.\d+ \(the limit is 0\.744\)"),
+        ("tic_tac_toe.py", ["--steps", 400], r"Of 1000 games: \d+ won"),
         ("ms_pacman.py", ["--steps", 200, "--games", 1], r"Mean score: \d"),
     ],
 )

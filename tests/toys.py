@@ -5,11 +5,13 @@ import sys
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 
 ALL_OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "target_update_interval": 10_000}
+HEADS = ["scalar", "categorical", "quantile", "implicit"]
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 VECTOR = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 MIXED = spaces.Dict(image=IMAGE, vector=spaces.Box(-1, 1, (3,)), cell=spaces.Discrete(4))
@@ -33,6 +35,32 @@ class Counter(gym.Env):
         assert self.action_space.contains(action)
         self.count += 1
         return np.float32([self.count]), self.reward, False, self.count == self.length, {}
+
+
+class Rota(Counter):
+    """Two of four actions are legal, by turns. It reuses the arrays that it hands out."""
+
+    def __init__(self, length=7, start=0):
+        super().__init__(length)
+        self.action_space = spaces.Discrete(4, start=start)
+        self.observation, self.masks = np.zeros(1, np.float32), np.zeros(4, bool)
+
+    @staticmethod
+    def masks_at(count):
+        return np.roll([True, True, False, False], int(count))
+
+    def action_masks(self):
+        self.masks[:] = self.masks_at(self.count)
+        return self.masks
+
+    def reset(self, **kwargs):
+        self.observation[:], info = super().reset(**kwargs)
+        return self.observation, info
+
+    def step(self, action):
+        assert self.masks_at(self.count)[action - self.action_space.start], "illegal"
+        self.observation[:], *rest = super().step(action)
+        return self.observation, *rest
 
 
 class Noise(gym.Env):
@@ -69,6 +97,14 @@ def add_steps(buffer, rewards, ending=None):
         infos = [{"TimeLimit.truncated": done and ending == "truncated"}]
         buffer.add(np.float32([[reward]]), np.float32([[reward + 0.5]]), np.zeros(1, int), [reward], [done], infos)
     return buffer
+
+
+def stop_at(step):
+    return lambda local, _: local["self"].num_timesteps != step
+
+
+def assert_same_weights(first, second):
+    th.testing.assert_close(first.policy.state_dict(), second.policy.state_dict(), rtol=0, atol=0)
 
 
 def everything(buffer):

@@ -21,4 +21,10 @@ class AtariFrames(AtariWrapper):
             raise ValueError(f"AtariFrames needs an ALE game, not {game}.")
         own_skip, game._frameskip = game._frameskip, 1
         frame_skip = own_skip if isinstance(own_skip, int) and own_skip > 1 else 4
+        stickiness = game.ale.getFloat("repeat_action_probability")
+        if stickiness and not kwargs.get("action_repeat_probability"):
+            # The same sticky actions, but in a wrapper: the emulator's saved state omits the action that it repeats.
+            kwargs["action_repeat_probability"] = stickiness
+            game.ale.setFloat("repeat_action_probability", 0.0)
+            game.load_game()
         super().__init__(env, **{"frame_skip": frame_skip, "clip_reward": False, **kwargs})

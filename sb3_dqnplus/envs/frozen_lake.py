@@ -40,7 +40,7 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
         width, height = (side + 2 * self.padding for side in self.lake.cell_size)
         self._shape = (1, height, width)
         self.observation_space = gym.spaces.Box(0, 255, self._shape, np.uint8)
-        self._views = _view_cache(type(self.lake).__name__, self.lake.desc.tobytes(), self.lake.ncol, self.padding)
+        self._appearance = type(self.lake).__name__, self.lake.desc.tobytes(), self.lake.ncol, self.padding
 
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Else a window makes the process ignore SIGTERM.
@@ -51,9 +51,10 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def view(self, cell: int, last_action: int | None = None) -> np.ndarray:
         """What the agent sees on `cell`. In some gymnasium versions its sprite faces `last_action`."""
-        if (cell, last_action) not in self._views:
-            self._views[cell, last_action] = self._draw(cell, last_action)
-        return self._views[cell, last_action].copy()
+        views = _view_cache(*self._appearance)
+        if (cell, last_action) not in views:
+            views[cell, last_action] = self._draw(cell, last_action)
+        return views[cell, last_action].copy()
 
     def _draw(self, cell: int, last_action: int | None) -> np.ndarray:
         lake = self.lake

@@ -1,10 +1,12 @@
-"""Exact chances of success on a cropped lake, from its transition table. For evaluation only."""
+"""Exact values and chances of success on a cropped lake, from its transition table. For evaluation only."""
 
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+MOST_SWEEPS = 100_000
 
 
 def success_probability(model: Any, env: gym.Env) -> float:
@@ -26,6 +28,25 @@ def best_success_probability(env: gym.Env) -> float:
     return _chance_from_start(env, lambda chances: chances.max(axis=1, keepdims=True))
 
 
+def optimal_q_values(env: gym.Env, gamma: float) -> np.ndarray:
+    """The (cells, actions) values of the best policy, with no time limit."""
+    lake = env.get_wrapper_attr("lake")
+    cell, action, probability, destination, reward, ends = _moves(lake)
+    q_values = np.zeros((len(lake.P), lake.action_space.n))
+    for _ in range(MOST_SWEEPS):
+        before, q_values = q_values, np.zeros_like(q_values)
+        np.add.at(q_values, (cell, action), probability * (reward + gamma * ~ends * before.max(axis=1)[destination]))
+        if np.abs(q_values - before).max() < 1e-13:
+            break
+    return q_values
+
+
+def _moves(lake: Any) -> list[np.ndarray]:
+    """The transition table as columns: cell, action, probability, destination, reward and whether it ends."""
+    moves = [(cell, action, *outcome) for cell in lake.P for action in lake.P[cell] for outcome in lake.P[cell][action]]
+    return list(map(np.array, zip(*moves, strict=True)))
+
+
 def _chance_from_start(env: gym.Env, act: Callable[[np.ndarray], np.ndarray]) -> float:
     """Work backwards from the time limit.
 
@@ -34,10 +55,7 @@ def _chance_from_start(env: gym.Env, act: Callable[[np.ndarray], np.ndarray]) ->
     if env.spec is None or env.spec.max_episode_steps is None:
         raise ValueError(f"{env} has no time limit: make the lake with gym.make.")
     lake = env.get_wrapper_attr("lake")
-    moves = [
-        (cell, action, *outcome[:2]) for cell in lake.P for action in lake.P[cell] for outcome in lake.P[cell][action]
-    ]
-    cell, action, probability, destination = map(np.array, zip(*moves, strict=True))
+    cell, action, probability, destination, *_ = _moves(lake)
 
     # Holes and the goal lead only to themselves, so the chance is that of being on the goal at the end.
     chance = np.repeat(lake.desc.reshape(-1, 1) == b"G", lake.action_space.n + 1, axis=1).astype(float)

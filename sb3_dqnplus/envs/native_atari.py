@@ -87,6 +87,9 @@ def use_native_atari(envs: VecEnv, **kwargs: Any) -> VecMonitor:
         **{name: spec.kwargs[name] for name in shared if name in spec.kwargs} | kwargs,
     )
     native._seeds = envs._seeds
-    log = getattr(first, "results_writer", None)
+    monitored = VecMonitor(native)
+    # Opening the log again would empty it.
+    monitored.results_writer = vars(first).pop("results_writer", None)
+    vars(first)["results_writer"] = None
     envs.close()
-    return VecMonitor(native, log and log.file_handler.name)
+    return monitored

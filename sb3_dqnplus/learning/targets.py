@@ -1,21 +1,60 @@
-"""What the Q-values are pulled towards, and how hard. B is the batch size and A the number of actions."""
+"""Target rules: which next actions are bootstrapped, and with what bonus. No rule knows what a head's outputs mean.
+
+B is the batch size, A the number of actions and K a head's numbers for each.
+"""
 
 from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import torch as th
-from torch.nn import functional as F
 
-# Each maps (B, 1) values and targets to (B, 1) losses.
-LOSSES: dict[str, Callable[[th.Tensor, th.Tensor], th.Tensor]] = {
-    "huber": partial(F.smooth_l1_loss, reduction="none"),
-    "mse": partial(F.mse_loss, reduction="none"),
-}
+from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.networks.heads import Distribution, Head
+
+# Finite, so that a final state with no legal action gives no NaN.
+ILLEGAL = -1e30
 
 
-def td_targets(
-    rewards: th.Tensor, dones: th.Tensor, discounts: th.Tensor, choosing_q: th.Tensor, valuing_q: th.Tensor
-) -> th.Tensor:
-    """Return (B, 1) targets. (B, A) `choosing_q` picks the next action, and `valuing_q` values it."""
-    next_values = valuing_q.gather(1, choosing_q.argmax(dim=1, keepdim=True))
-    return rewards + (1 - dones) * discounts * next_values
+def take(outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
+    """The (B, K) numbers of (B, 1) `actions` among (B, A, K) `outputs`."""
+    if outputs.shape[2] == 1:
+        return outputs.squeeze(2).gather(1, actions)
+    return outputs.gather(1, actions[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+def _legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+    return values if masks is None else values.where(masks, ILLEGAL)
+
+
+class Greedy:
+    """Bootstrap from the best legal action."""
+
+    def rewards(self, batch: Batch, q_values: Callable[[], th.Tensor], masks: th.Tensor | None) -> th.Tensor:
+        """`q_values()` are those of the batch's observations, and its actions count from 0."""
+        return batch.rewards
+
+    def future(self, head: Head, outputs: th.Tensor, q_values: th.Tensor, masks: th.Tensor | None) -> Distribution:
+        """The (B, K) returns from the next state. `q_values` choose among its actions, and `outputs` value them."""
+        return head.distribution(take(outputs, _legal(q_values, masks).argmax(dim=1, keepdim=True)))
+
+
+class Munchausen(NamedTuple):
+    """Follow a softmax policy, and add its log-chance of the action taken to the reward (Vieillard et al., 2020)."""
+
+    alpha: float
+    temperature: float
+    clip: float
+
+    def rewards(self, batch: Batch, q_values: Callable[[], th.Tensor], masks: th.Tensor | None) -> th.Tensor:
+        log_chances = self._log_policy(q_values(), masks).gather(1, batch.actions)
+        return batch.rewards + self.alpha * (self.temperature * log_chances).clamp(min=self.clip)
+
+    def future(self, head: Head, outputs: th.Tensor, q_values: th.Tensor, masks: th.Tensor | None) -> Distribution:
+        log_policy = self._log_policy(q_values, masks)[:, :, None]
+        policy = log_policy.exp()
+        returns, chances = head.distribution(outputs)
+        returns = (policy * (returns - self.temperature * log_policy)).sum(dim=1)
+        return Distribution(returns, None if chances is None else (policy * chances).sum(dim=1))
+
+    def _log_policy(self, q_values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+        return _legal(q_values / self.temperature, masks).log_softmax(dim=1)

@@ -1,1 +1,1 @@
-"""Policies, the dueling Q-network, feature extractors and the tuned forward pass."""
+"""Policies, the Q-network, its heads and layers, feature extractors and the tuned forward pass."""

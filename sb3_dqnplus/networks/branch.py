@@ -1,7 +1,6 @@
 """Feeds one feature extractor on the fast path: channels last, bf16, and each distinct image once."""
 
 import pickle
-import random
 from contextlib import nullcontext
 from copy import copy, deepcopy
 from typing import Any
@@ -14,8 +13,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 from xxhash import xxh3_128_digest
 
+from sb3_dqnplus import generators
 from sb3_dqnplus.networks.snapshot import is_plain
-from sb3_dqnplus.parts import join, split, split_space
+from sb3_dqnplus.parts import image_keys, join, split, split_space
 
 # Each batch size has its own convolution kernels to prepare, which a handful of repeats does not pay for.
 MOST_DISTINCT_SHARE = 0.8
@@ -47,10 +47,6 @@ def _with_python_sizes(space: Any) -> Any:
     return space
 
 
-def _generator_states() -> bytes:
-    return pickle.dumps((th.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
-
-
 class Branch:
     """An extractor with the shortcuts that leave its results as they are. An unknown one is tried out first."""
 
@@ -58,7 +54,7 @@ class Branch:
         self._extractor, self._device = extractor, device
         self._spaces = {key: _with_python_sizes(part) for key, part in split_space(space).items()}
         has_weights = next(extractor.parameters(), None) is not None
-        self.images = {key for key, part in self._spaces.items() if has_weights and len(part.shape) == 3}
+        self.images = set(image_keys(space) if has_weights else ())
         self._scaled = {key for key, part in self._spaces.items() if normalize_images and is_image_space(part)}
         # Only pixels are safe in bf16: other inputs may differ in no more than their last digits.
         self._may_lower = self.images == self._spaces.keys() and all(map(is_image_space, self._spaces.values()))
@@ -66,7 +62,7 @@ class Branch:
         self._channels_last = True
         self._drops_repeats = bool(self.images) and device.type == "cpu"
         if self.images and not self._is_plain:
-            with th.no_grad(), th.random.fork_rng([device] if device.type == "cuda" else []):
+            with th.no_grad(), generators.left_as_they_were():
                 self._try_out(deepcopy(space))
 
     def _try_out(self, space: spaces.Space) -> None:
@@ -80,7 +76,7 @@ class Branch:
 
         modes = {module: module.training for module in self._extractor.modules()}
         statistics = [(buffer, buffer.clone()) for buffer in self._extractor.buffers()]
-        generators = _generator_states()
+        drawn = pickle.dumps(generators.global_states())
         self._extractor.train()
         try:
             distinct = features(0, 1)
@@ -93,7 +89,7 @@ class Branch:
             )
             # Normalizing, dropout and augmentation can also be plain functions.
             and th.allclose(features(0, 0, 0, 1), distinct[[0, 0, 0, 1]], rtol=1e-4, atol=1e-5)
-            and _generator_states() == generators
+            and pickle.dumps(generators.global_states()) == drawn
             and all(th.equal(buffer, before) for buffer, before in statistics)
         )
         for buffer, before in statistics:

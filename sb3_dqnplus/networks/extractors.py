@@ -1,9 +1,15 @@
-"""The convolutional networks of the two pixel recipes."""
+"""The convolutional networks behind our policy aliases."""
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+
+
+def _image_shape(extractor: object, space: spaces.Space) -> tuple[int, ...]:
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3:
+        raise ValueError(f"{type(extractor).__name__} needs images as observations, not {space}.")
+    return space.shape
 
 
 class ConvExtractor(BaseFeaturesExtractor):
@@ -16,9 +22,7 @@ class ConvExtractor(BaseFeaturesExtractor):
     def __init__(
         self, observation_space: spaces.Space, convolutions: list[tuple[int, int, int, int]], features_dim: int | None
     ) -> None:
-        if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
-            raise ValueError(f"{type(self).__name__} needs images as observations, not {observation_space}.")
-        channels, height, width = observation_space.shape
+        channels, height, width = _image_shape(self, observation_space)
         layers: list[nn.Module] = []
         for out_channels, kernel, stride, padding in convolutions:
             layers += [nn.Conv2d(channels, out_channels, kernel, stride, padding), nn.ReLU(inplace=True)]
@@ -51,3 +55,42 @@ class MsPacmanCNN(ConvExtractor):
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__(observation_space, [(32, 8, 4, 2), (64, 4, 2, 1), (64, 3, 1, 1)], None)
+
+
+class SmallCNN(ConvExtractor):
+    """The two convolutions of Mnih et al. (2013): a third of the Nature CNN's arithmetic."""
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 256) -> None:
+        super().__init__(observation_space, [(16, 8, 4, 0), (32, 4, 2, 0)], features_dim)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.layers = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return inputs + self.layers(inputs)
+
+
+class ImpalaCNN(BaseFeaturesExtractor):
+    """The residual network of Espeholt et al. (2018). Each stage halves the picture.
+
+    :param channels: Those of each stage.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, features_dim: int = 256, channels: tuple[int, ...] = (16, 32, 32)
+    ) -> None:
+        super().__init__(observation_space, features_dim)
+        depth, height, width = _image_shape(self, observation_space)
+        self.cnn = nn.Sequential()
+        for new_depth in channels:
+            self.cnn.extend([nn.Conv2d(depth, new_depth, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)])
+            self.cnn.extend([Residual(new_depth), Residual(new_depth)])
+            depth, height, width = new_depth, (height + 1) // 2, (width + 1) // 2
+        self.linear = nn.Sequential(nn.ReLU(), nn.Linear(depth * height * width, features_dim), nn.ReLU(inplace=True))
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))

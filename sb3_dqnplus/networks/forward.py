@@ -7,6 +7,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_dqnplus.networks.branch import Branch
+from sb3_dqnplus.networks.heads import Head
+from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.networks.snapshot import Snapshot
 
 # A tape keeps every intermediate result, and on a large batch the arithmetic dominates anyway.
@@ -20,14 +22,16 @@ def has_native_bf16(device: th.device) -> bool:
 
 
 class TunedForward:
-    """Computes `q_net`'s Q-values for as long as `snapshot` is current. Outside image extractors, all is fp32."""
+    """Computes `q_net`'s (B, A, K) outputs while `snapshot` is current. Outside image extractors, all is fp32."""
 
     def __init__(self, q_net: QNetwork) -> None:
         self.q_net = q_net
+        kind = QNetworkPlus if isinstance(q_net, QNetworkPlus) else QNetwork
+        self.head = q_net.head if isinstance(q_net, QNetworkPlus) else Head()
         self._branches: dict[str | None, Branch] = {}
         self._skipped_hooks: list[dict] = []  # Of the modules that running the branches would not call.
         # A network that computes its Q-values in its own way cannot be taken apart.
-        if all(getattr(type(q_net), name) is getattr(QNetwork, name) for name in ("forward", "extract_features")):
+        if all(getattr(type(q_net), name) is getattr(kind, name) for name in ("forward", "extract_features")):
             space: Any = q_net.observation_space
             whole = q_net.features_extractor
             # SB3's extractor for Dict observations only joins its parts, so each key can be tuned on its own.
@@ -48,10 +52,20 @@ class TunedForward:
         largest = 1 if self.has_images else LARGEST_TAPED_BATCH  # Which images repeat differs from batch to batch.
         return 0 < batch_size <= largest and self.snapshot.can_be_taped(backward)
 
-    def __call__(self, observations: Any, bf16: bool = False) -> th.Tensor:
-        if not self._branches or any(self._skipped_hooks):
-            return self.q_net(observations)
+    def __call__(self, observations: Any, bf16: bool = False, fractions: th.Tensor | None = None) -> th.Tensor:
+        q_net = self.q_net
+        if self._branches and not any(self._skipped_hooks):
+            features = self._features(observations, bf16)
+        elif type(self.head) is Head:
+            return q_net(observations)[:, :, None]
+        else:
+            features = q_net.extract_features(observations, q_net.features_extractor)
+        if isinstance(q_net, QNetworkPlus):
+            return q_net.outputs(features, fractions)
+        return self.head.outputs(q_net.q_net, features, fractions)
+
+    def _features(self, observations: Any, bf16: bool) -> th.Tensor:
         features = [
             branch(observations if key is None else observations[key], bf16) for key, branch in self._branches.items()
         ]
-        return self.q_net.q_net(th.cat(features, dim=1) if len(features) > 1 else features[0])
+        return th.cat(features, dim=1) if len(features) > 1 else features[0]

@@ -4,17 +4,21 @@ from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
-from sb3_dqnplus.networks.dueling import DuelingQNetwork
-from sb3_dqnplus.networks.extractors import ConvExtractor, FrozenLakeCNN, MsPacmanCNN
+from sb3_dqnplus.networks.extractors import ConvExtractor, FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, SmallCNN
+from sb3_dqnplus.networks.q_network import Design, QNetworkPlus
+from sb3_dqnplus.parts import split_space
+
+SMALLEST_NATURE_SIDE = 36
 
 
 class DQNPlusPolicy(DQNPolicy):
-    """SB3's DQN policy with a dueling switch and a fused optimizer. It takes every argument of `DQNPolicy`."""
+    """SB3's DQN policy with our networks and a fused optimizer. It takes the arguments of `DQNPolicy` and `Design`."""
 
     action_space: spaces.Discrete
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -25,16 +29,15 @@ class DQNPlusPolicy(DQNPolicy):
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         net_arch: list[int] | None = None,
-        *,
-        dueling: bool = True,
         **kwargs: Any,
     ) -> None:
-        self.dueling = dueling
+        self.design = Design(**{name: kwargs.pop(name) for name in kwargs.keys() & Design._fields})
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
-        if net_arch is None and issubclass(extractor, ConvExtractor):
+        if net_arch is None and issubclass(extractor, ConvExtractor | ImpalaCNN):
             net_arch = []
         # SB3 writes into this dict, which is the user's.
         kwargs["features_extractor_kwargs"] = dict(kwargs.get("features_extractor_kwargs") or {})
+        _check_nature_cnn(observation_space, extractor, kwargs.get("normalize_images", True))
         super().__init__(observation_space, action_space, lr_schedule, net_arch, **kwargs)
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -44,9 +47,7 @@ class DQNPlusPolicy(DQNPolicy):
         super()._build(lr_schedule)
 
     def make_q_net(self) -> QNetwork:
-        if not self.dueling:
-            return super().make_q_net()
-        return DuelingQNetwork(**self._update_features_extractor(self.net_args)).to(self.device)
+        return QNetworkPlus(**self._update_features_extractor(self.net_args), design=self.design).to(self.device)
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return super()._predict(obs, deterministic) + int(self.action_space.start)
@@ -56,7 +57,25 @@ class DQNPlusPolicy(DQNPolicy):
             super().set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"dueling": self.dueling}
+        return super()._get_constructor_parameters() | self.design._asdict()
+
+
+def _check_nature_cnn(space: spaces.Space, extractor: type, normalize_images: bool) -> None:
+    """SB3 would fail with an assertion, or deep inside a convolution."""
+    if extractor not in (NatureCNN, CombinedExtractor):
+        return
+    for part in split_space(space).values():
+        if not is_image_space(part, normalized_image=not normalize_images):
+            if extractor is NatureCNN:
+                raise ValueError(
+                    f"`policy` has the Nature CNN, which needs uint8 images from 0 to 255, not {part}. Use MlpPolicy, "
+                    "or for images that are scaled already, pass `policy_kwargs={'normalize_images': False}`."
+                )
+        elif min(part.shape[1:]) < SMALLEST_NATURE_SIDE:
+            raise ValueError(
+                f"`policy` has the Nature CNN, which needs images of at least {SMALLEST_NATURE_SIDE} pixels a side, "
+                f"not of shape {part.shape}. Use ImpalaPolicy or MlpPolicy, or enlarge them."
+            )
 
 
 MlpPolicy = DQNPlusPolicy
@@ -86,10 +105,24 @@ class MsPacmanPolicy(DQNPlusPolicy):
     default_extractor = MsPacmanCNN
 
 
+class SmallCnnPolicy(DQNPlusPolicy):
+    """For images, with a network that is fast on a CPU."""
+
+    default_extractor = SmallCNN
+
+
+class ImpalaPolicy(DQNPlusPolicy):
+    """For images, with Impala's residual network."""
+
+    default_extractor = ImpalaCNN
+
+
 ALIASES: dict[str, Any] = {
     "MlpPolicy": MlpPolicy,
     "CnnPolicy": CnnPolicy,
     "MultiInputPolicy": MultiInputPolicy,
+    "SmallCnnPolicy": SmallCnnPolicy,
+    "ImpalaPolicy": ImpalaPolicy,
     "FrozenLakePolicy": FrozenLakePolicy,
     "MsPacmanPolicy": MsPacmanPolicy,
 }

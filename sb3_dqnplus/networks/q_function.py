@@ -1,5 +1,6 @@
 """The online network as a function from NumPy observations to NumPy Q-values."""
 
+from collections.abc import Sequence
 from threading import Lock
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
+from sb3_dqnplus.arguments import checked_masks
 from sb3_dqnplus.networks.forward import TunedForward
 from sb3_dqnplus.networks.policies import DQNPlusPolicy
 from sb3_dqnplus.parts import Observations, join, split, split_space
@@ -17,10 +19,11 @@ class QFunction:
     def __init__(self, policy: DQNPolicy, forward: TunedForward) -> None:
         self._policy, self._forward = policy, forward
         self._shapes = {key: part.shape for key, part in split_space(policy.observation_space).items()}
+        self._first_action = policy.q_net.action_space.start
         self._player = Player(self._compute)
         self._tapes_in_use = Lock()  # A tape has one set of buffers, and servers predict from many threads.
         # Otherwise the policy has its own way to choose.
-        self.gives_the_actions = type(policy.q_net)._predict is QNetwork._predict and all(
+        self._gives_the_actions = type(policy.q_net)._predict is QNetwork._predict and all(
             getattr(type(policy), name) is getattr(DQNPlusPolicy, name)
             for name in ("predict", "_predict", "obs_to_tensor")
         )
@@ -32,15 +35,41 @@ class QFunction:
             with self._tapes_in_use:
                 q_values = self._player(arrays)
                 return (q_values if is_batch else q_values[0]).copy()
-        self._policy.set_training_mode(False)
-        q_values = self._compute(
-            *(th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays)
-        )
+        q_values = self._compute(*self._as_tensors(arrays))
         return q_values if is_batch else q_values[0]
+
+    def best_actions(
+        self, observation: Observations, state: Any, episode_start: Any, deterministic: bool, masks: Any
+    ) -> tuple[np.ndarray, Any]:
+        """`policy.predict`, among the actions that `masks` allow."""
+        if masks is None and not self._gives_the_actions:
+            actions, state = self._policy.predict(observation, state, episode_start, deterministic)
+            return np.asarray(actions), state
+        q_values = self(observation)
+        if masks is not None:
+            q_values = np.where(checked_masks(masks, q_values.shape, "observation"), q_values, -np.inf)
+        return np.asarray(q_values.argmax(axis=-1) + self._first_action), state
+
+    @th.no_grad()
+    def distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+        """Ascending returns and their chances, each with one more axis than the Q-values."""
+        arrays, is_batch = self._as_batch(observation)
+        returns, chances = self._forward.head.distribution(self._outputs(self._as_tensors(arrays)))
+        if chances is None:
+            returns, chances = returns.sort().values, th.full_like(returns, 1 / returns.shape[-1])
+        rows = slice(None) if is_batch else 0
+        return returns[rows].cpu().numpy().copy(), chances[rows].cpu().numpy()
 
     @th.no_grad()
     def _compute(self, *parts: th.Tensor) -> np.ndarray:
-        return self._forward(join(dict(zip(self._shapes, parts, strict=True)))).float().cpu().numpy()
+        return self._forward.head.q_values(self._outputs(parts)).float().cpu().numpy()
+
+    def _outputs(self, parts: Sequence[th.Tensor]) -> th.Tensor:
+        self._policy.set_training_mode(False)
+        return self._forward(join(dict(zip(self._shapes, parts, strict=True))))
+
+    def _as_tensors(self, arrays: list[np.ndarray]) -> list[th.Tensor]:
+        return [th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays]
 
     def _as_batch(self, observation: Any) -> tuple[list[np.ndarray], bool]:
         parts = split(observation)

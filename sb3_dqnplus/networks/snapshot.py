@@ -8,14 +8,15 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_dqnplus.networks.dueling import DuelingLayer, DuelingQNetwork
-from sb3_dqnplus.networks.extractors import FrozenLakeCNN, MsPacmanCNN
+from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
+from sb3_dqnplus.networks.heads import CategoricalHead, Head, QuantileHead
+from sb3_dqnplus.networks.q_network import QNetworkPlus
 
 # Each does the same operations on every call, in any mode, row by row, and leaves its input alone.
 PLAIN_MODULES = frozenset(
-    {QNetwork, DuelingQNetwork, DuelingLayer, FlattenExtractor, CombinedExtractor}
-    | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, nn.Conv2d}
-    | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear}
+    {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
+    | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
+    | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm}
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

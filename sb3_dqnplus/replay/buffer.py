@@ -10,13 +10,14 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus.arguments import clean, require_finite
-from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.batch import Batch, MaskedBatch
+from sb3_dqnplus.files import require_known_format
 from sb3_dqnplus.parts import Observations, join, split, split_space
 from sb3_dqnplus.replay import n_step
 from sb3_dqnplus.replay.samplers import GreedySampler, ProportionalSampler, RankSampler, UniformSampler
-from sb3_dqnplus.replay.stores import make_store
+from sb3_dqnplus.replay.stores import ArrayStore, make_store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The arguments that say how to sample. They can change at any time, as nothing stored depends on them.
 SETTINGS = ("n_steps", "gamma", "reward_clip", "prioritized", "per_alpha", "per_beta", "per_eps", "greedy_fraction")
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
@@ -79,6 +80,7 @@ class ReplayBufferPlus(ReplayBuffer):
         parts = split_space(self.observation_space)
         self._shapes = {key: (self.n_envs, *get_obs_shape(part)) for key, part in parts.items()}
         self._stores = {key: make_store(*grid, self._shapes[key][1:], part.dtype) for key, part in parts.items()}
+        self._illegal: ArrayStore | None = None  # Rows that were never given masks hold zeros: all is legal.
 
     def configure(self, **settings: Any) -> None:
         """Change any of the keyword-only arguments but `seed`, keeping the transitions and their priorities."""
@@ -130,9 +132,19 @@ class ReplayBufferPlus(ReplayBuffer):
         self.timeouts[row], self.actions[row], self.rewards[row], self.dones[row] = timeouts, action, reward, done
         for key, store in self._stores.items():
             store.write(row, before[key], after[key])
+        if self._illegal:
+            self._illegal.write(row, np.zeros(1, bool), np.zeros(1, bool))
         self.sampler.add(self.n_envs)
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def add_masks(self, masks: np.ndarray, next_masks: np.ndarray) -> None:
+        """Say which actions were legal before and after the step just added, as (envs, actions) booleans."""
+        self._illegal = self._illegal or self._new_mask_store()
+        self._illegal.write((self.pos - 1) % self.buffer_size, np.logical_not(masks), np.logical_not(next_masks))
+
+    def _new_mask_store(self) -> ArrayStore:
+        return ArrayStore(self.buffer_size, self.n_envs, (int(self.action_space.n),), bool)  # type: ignore[attr-defined]
 
     def _checked_parts(self, observations: Any) -> dict[str | None, np.ndarray]:
         parts = dict(split(observations))
@@ -152,11 +164,17 @@ class ReplayBufferPlus(ReplayBuffer):
         """Draw `batch_size` transitions. If `env` is given, it normalizes their observations and rewards."""
         if not self.size():
             raise ValueError("Cannot sample from an empty replay buffer.")
-        return self._batch(*self.sampler.draw(batch_size, self.per_beta), env)
+        return self._batch(*self.sampler.draw(batch_size, self.per_beta), env, self.n_steps)
 
-    def transitions(self, indices: np.ndarray | list[int], env: VecNormalize | None = None) -> Batch:
-        """The transitions at `indices`, which count slots as `Batch.indices` does: `row * n_envs + env`."""
-        return self._batch(self._checked_slots(np.asarray(indices)), np.ones(len(indices)), env)
+    def transitions(
+        self, indices: np.ndarray | list[int], env: VecNormalize | None = None, n_steps: int | None = None
+    ) -> Batch:
+        """The transitions at `indices`, which count slots as `Batch.indices` does: `row * n_envs + env`.
+
+        :param n_steps: Rewards to sum, if not the buffer's own number.
+        """
+        slots = self._checked_slots(np.asarray(indices))
+        return self._batch(slots, np.ones(len(slots)), env, n_steps or self.n_steps)
 
     _get_samples = transitions  # type: ignore[assignment]
 
@@ -171,8 +189,8 @@ class ReplayBufferPlus(ReplayBuffer):
             raise ValueError(f"`indices` must be from 0 to {self.sampler.size - 1}, not {slots}.")
         return slots
 
-    def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
-        following, last = n_step.windows(slots, self.dones, (self.pos - 1) % self.buffer_size, self.n_steps)
+    def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None, n_steps: int) -> Batch:
+        following, last = n_step.windows(slots, self.dones, (self.pos - 1) % self.buffer_size, n_steps)
         rewards = self._normalize_reward(self.rewards.take(following), env)
         if self.reward_clip is not None:
             rewards = rewards.clip(-self.reward_clip, self.reward_clip)
@@ -183,7 +201,7 @@ class ReplayBufferPlus(ReplayBuffer):
         before, after = {}, {}
         for key, store in self._stores.items():
             before[key], after[key] = store.read(slots, last_slots)
-        return Batch(
+        batch = Batch(
             observations=self._as_tensors(self._normalize_obs(join(before), env)),
             actions=self._as_tensors(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
             next_observations=self._as_tensors(self._normalize_obs(join(after), env)),
@@ -193,6 +211,10 @@ class ReplayBufferPlus(ReplayBuffer):
             weights=self._as_column(weights),
             indices=slots,
         )
+        if self._illegal:
+            batch = MaskedBatch(*batch)
+            batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
+        return batch
 
     def _as_column(self, values: np.ndarray) -> th.Tensor:
         return self._as_tensors(values.astype(np.float32)[:, None])
@@ -220,16 +242,19 @@ class ReplayBufferPlus(ReplayBuffer):
         """The filled rows as plain data, so that saved buffers do not depend on the classes of our parts."""
         state = vars(self) | {name: getattr(self, name)[: self.size()] for name in COLUMNS}
         state["_stores"] = {key: store.state(self.size()) for key, store in self._stores.items()}
+        state["_illegal"] = self._illegal and self._illegal.state(self.size())
         del state["_shapes"]
         return state | {"sampler": self.sampler.state(), "format_version": FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"This buffer has format {version}, newer than {FORMAT_VERSION}: upgrade sb3_dqnplus.")
+        require_known_format(state.pop("format_version"), FORMAT_VERSION)
         vars(self).update(state)
         self._allocate()
         for name in COLUMNS:
             getattr(self, name)[: self.size()] = state[name]
         for key, store in self._stores.items():
             store.restore(state["_stores"][key])
+        if state.get("_illegal"):
+            self._illegal = self._new_mask_store()
+            self._illegal.restore(state["_illegal"])
         self._build_sampler(state["sampler"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_dqnplus.batch import Batch
@@ -46,6 +47,13 @@ def as_batch(samples: Any, gamma: float) -> Batch:
     ones = th.ones_like(samples.rewards)
     discounts = gamma * ones if samples.discounts is None else samples.discounts
     return Batch(*samples[:5], discounts, ones, np.arange(len(ones)))  # type: ignore[call-arg]
+
+
+def attach(buffer: ReplayBuffer, env: Any, device: th.device) -> None:
+    """Give an unpickled buffer what it needs of its model."""
+    buffer.device = device
+    if isinstance(buffer, HerReplayBuffer) and buffer.env is None:
+        buffer.set_env(env)
 
 
 def truncate_episodes(buffer: ReplayBuffer) -> None:

@@ -58,14 +58,15 @@ class PrioritySampler(UniformSampler):
         self._set(slots, priorities)
 
     def state(self) -> dict[str, Any]:
-        self._admit_new_slots()
-        return super().state() | {"priorities": self._priorities[: self.size], "highest": self._highest}
+        # Admitting the new slots here would let saving change when ranks are renewed.
+        priorities = self._priorities[: min(self._n_admitted, self.capacity)]
+        return super().state() | {"priorities": priorities, "highest": self._highest, "n_admitted": self._n_admitted}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         if "priorities" in state:
-            self._n_admitted, self._highest = self._n_added, state["highest"]
-            self._set(np.arange(self.size), state["priorities"])
+            self._n_admitted, self._highest = state.get("n_admitted", self._n_added), state["highest"]
+            self._set(np.arange(len(state["priorities"])), state["priorities"])
 
     def _admit_new_slots(self) -> None:
         """Adding only counts. All slots added since the last call enter the tree here, in one write."""
@@ -114,6 +115,15 @@ class RankSampler(ProportionalSampler):
         super().__init__(capacity, rng, alpha)
         self._sorted = np.zeros(0)
         self._writes_since_sort = 0
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"sorted": self._sorted, "writes_since_sort": self._writes_since_sort}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if "sorted" in state:
+            self._sorted, self._writes_since_sort = state["sorted"], state["writes_since_sort"]
+            super()._set(np.arange(len(state["priorities"])), state["priorities"])
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         self._writes_since_sort += len(slots)

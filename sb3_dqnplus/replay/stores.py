@@ -29,10 +29,21 @@ class Store(Protocol):
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
-def make_store(n_rows: int, n_envs: int, shape: tuple[int, ...], dtype: Any) -> Store:
-    """Compress pictures and stacks of pictures; keep everything else as it is."""
+def _n_frames(shape: tuple[int, ...], dtype: Any) -> int:
+    """How many frames to compress an observation as: 0 unless it is a picture or a stack of pictures."""
     n_frames = shape[0] if len(shape) > 2 else 1
-    if dtype == np.uint8 and n_frames <= MOST_FRAMES and math.prod(shape) >= n_frames * SMALLEST_FRAME:
+    is_picture = dtype == np.uint8 and n_frames <= MOST_FRAMES and math.prod(shape) >= n_frames * SMALLEST_FRAME
+    return n_frames if is_picture else 0
+
+
+def least_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    """What a store takes for each slot, however well pictures compress."""
+    n_frames = _n_frames(shape, dtype)
+    return 8 + 4 * n_frames if n_frames else 2 * math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def make_store(n_rows: int, n_envs: int, shape: tuple[int, ...], dtype: Any) -> Store:
+    if n_frames := _n_frames(shape, dtype):
         return FrameStore(n_rows, n_envs, shape, n_frames)
     return ArrayStore(n_rows, n_envs, shape, dtype)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 aten = th.ops.aten
 Calls = list[Callable[[], Any]]
@@ -34,6 +34,8 @@ def _mm(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls:
 
 
 def _sum(out: np.ndarray, values: np.ndarray, axes: list[int] | None = None, keepdims: bool = False) -> Calls:
+    if values.shape[2:] == (1,) and axes == [1]:  # The scalar head's axis of outputs.
+        values = values[:, :, 0]
     if values.ndim == 2 and axes in ([0], [1]):  # As a product with ones: NumPy's reductions are slow to start.
         rows = values.T if axes == [0] else values
         return _mm(out.reshape(-1, 1), rows, np.ones((rows.shape[1], 1), values.dtype))
@@ -130,11 +132,15 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
 OUTPUT_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
 
+def _tensors(output: Any) -> list[th.Tensor]:
+    return [leaf for leaf in (output if isinstance(output, tuple | list) else [output]) if isinstance(leaf, th.Tensor)]
+
+
 def calls_for(op: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Calls:
     """What to call to bring `output` up to date after the contents of `args` have changed."""
     if op._schema.is_mutable:
         return [partial(op, *args, **kwargs)]
-    outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, th.Tensor)]
+    outputs = _tensors(output)
     if not outputs or op.is_view or op is aten._unsafe_view.default:  # A view follows its base by itself.
         return []
     if op in KERNELS and kwargs.keys() <= OUTPUT_OPTIONS:
@@ -143,4 +149,4 @@ def calls_for(op: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Call
             return calls
     if isinstance(output, th.Tensor):
         return [lambda: output.copy_(op(*args, **kwargs))]
-    return [lambda: th._foreach_copy_(outputs, op(*args, **kwargs))]
+    return [lambda: th._foreach_copy_(outputs, _tensors(op(*args, **kwargs)))]

@@ -1,37 +1,48 @@
 """Makes `--algo dqnplus` and our env ids known to rl-zoo3."""
 
 import functools
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 ALGO = "dqnplus"
 
 
-def _config_places(package: Path) -> list[Path]:
+def config_places(package: Path) -> list[Path]:
     """Our recipes, like the zoo's, are inside the package once installed, and beside it in a checkout."""
     return [folder / "hyperparams" / f"{ALGO}.yml" for folder in (package, package.parent)]
 
 
-CONFIG = str(next(filter(Path.exists, _config_places(Path(__file__).parents[1]))))
+CONFIG = str(next(filter(Path.exists, config_places(Path(__file__).parents[1]))))
 
 
 def register() -> None:
     """Do what the import hook does, where it is off or was never installed. Safe to call again."""
     register_algorithm()
-    register_config()
+    register_manager()
 
 
 def register_algorithm() -> None:
-    from rl_zoo3.utils import ALGOS
+    import rl_zoo3
 
     from sb3_dqnplus import DQNPlus
+    from sb3_dqnplus.running.masks import carrying_masks
 
-    ALGOS[ALGO] = DQNPlus
+    if ALGO in rl_zoo3.ALGOS:
+        return
+    rl_zoo3.ALGOS[ALGO] = DQNPlus
+    zoo_create = rl_zoo3.create_test_env
+
+    @functools.wraps(zoo_create)
+    def create_test_env(env_id: str, n_envs: int = 1, stats_path: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """`enjoy` and `record_video` pass no masks to `predict`, so the observations must bring them."""
+        envs = zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
+        return carrying_masks(envs) if ALGO in Path(stats_path or "").parts[-3:] else envs
+
+    rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
 
 
-def register_config() -> None:
-    """Make our recipes the default `-conf` of our algorithm."""
+def register_manager() -> None:
+    """Give the zoo's manager our additions, when it runs our algorithm."""
     from rl_zoo3.exp_manager import ExperimentManager
 
     zoo_init = ExperimentManager.__init__
@@ -41,10 +52,10 @@ def register_config() -> None:
     @functools.wraps(zoo_init)
     def init(manager: ExperimentManager, *args: Any, **kwargs: Any) -> None:
         zoo_init(manager, *args, **kwargs)
-        config = Path(manager.config)
-        # Without `-conf`, the zoo looks among its own recipes.
-        if config in _config_places(Path(str(files("rl_zoo3")))) and not config.exists():
-            manager.config = CONFIG
+        if manager.algo == ALGO:
+            from sb3_dqnplus.zoo.manager import adopt
+
+            adopt(manager)
 
     init.knows_dqnplus = True  # type: ignore[attr-defined]
     ExperimentManager.__init__ = init  # type: ignore[assignment, method-assign]

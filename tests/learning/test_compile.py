@@ -4,9 +4,12 @@ import shutil
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.wrappers import ActionMasker
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import IMAGE, MIXED, VECTOR, Noise, run_python, small_model
+from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.networks.layers import noise_on
+from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Noise, run_python, small_model
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
@@ -34,7 +37,20 @@ def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_loa
 def test_the_loss_is_one_graph_with_no_reads_back_to_the_host(space):
     model = small_model(Noise(space), "MultiInputPolicy" if space is MIXED else "MlpPolicy").learn(20)
     losses, batch = model._learner.update.losses, model.replay_buffer.sample(8)
-    th.testing.assert_close(th.compile(losses, backend="eager", fullgraph=True)(*batch[:7]), losses(*batch[:7]))
+    th.testing.assert_close(th.compile(losses, backend="eager", fullgraph=True)(batch), losses(batch))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_every_switch_stays_in_that_one_graph(head):
+    switches = {"head": head, "noisy": True, "munchausen": True, "layer_norm": True, "random_shift": True}
+    model = small_model(ActionMasker(Noise(IMAGE), lambda _: [1, 0, 1]), "SmallCnnPolicy", **switches).learn(20)
+    losses, batch, results = model._learner.update.losses, model.replay_buffer.sample(8), []
+    th.compiler.reset()
+    for function in (losses, th.compile(losses, backend="eager", fullgraph=True)):
+        th.manual_seed(0)
+        with noise_on():
+            results.append(function(Batch(*batch), batch.masks, batch.next_masks))
+    th.testing.assert_close(*results)
 
 
 @needs_cuda
@@ -50,6 +66,8 @@ def test_an_image_model_trained_on_a_gpu_loads_and_learns_on_a_cpu(compile, tmp_
 def test_compiling_without_a_compiler_says_so(tmp_path):
     script = """
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.batch import Batch
+from sb3_dqnplus.networks.layers import noise_on
 try:
     DQNPlus("MlpPolicy", "CartPole-v1", compile=True, device="cpu").learn(120)
 except RuntimeError as error:

@@ -30,15 +30,15 @@ def batch_of(rewards, dones, weights):
 def test_double_lets_the_online_network_choose(double_q, target):
     model = constant_model([1, 5, 2], [9, 3, 4], double_q=double_q)
     outcome = model._training_learner().update(batch_of([1], [0], [1]), max_grad_norm=10)
-    assert outcome.mean_q + outcome.td_error == target
+    assert outcome.means["mean_q"] + outcome.means["td_error"] == target
 
 
 @pytest.mark.parametrize(("loss", "expected", "gradient"), [("huber", 0.3125, -0.15), ("mse", 1.025, 0.1)])
 def test_weights_scale_the_loss_but_not_the_priorities(loss, expected, gradient):
     model = constant_model([0, 0, 0], [9, 9, 9], loss=loss)
     outcome = model._training_learner().update(batch_of([0.5, -3], [1, 1], [1, 0.2]), max_grad_norm=10)
-    assert outcome.loss == pytest.approx(expected)
-    assert outcome.td_errors.tolist() == [0.5, 3]
+    assert outcome.means["loss"] == pytest.approx(expected)
+    assert outcome.priorities.tolist() == [0.5, 3]
     assert model.q_net.q_net[0].bias.grad.tolist() == pytest.approx([gradient, 0, 0])
 
 

@@ -3,17 +3,15 @@ import pytest
 import torch as th
 from stable_baselines3.dqn import policies as sb3
 
-from sb3_dqnplus.networks.dueling import DuelingLayer, DuelingQNetwork
 from sb3_dqnplus.networks.policies import DQNPlusPolicy
+from sb3_dqnplus.networks.q_network import QNetworkPlus, dueling_sum
 from tests.toys import IMAGE, VECTOR, Counter, Noise, small_model
 
 
 def test_dueling_centres_advantages_within_each_row():
-    layer = DuelingLayer(3, 2)
-    layer.load_state_dict({"weight": th.eye(3), "bias": th.zeros(3)})
-    rows = th.tensor([[10.0, 1, 3], [20, 100, 300]])
-    assert layer(rows).tolist() == [[9, 11], [-80, 120]]
-    assert [layer(row[None]).tolist() for row in rows] == [[[9, 11]], [[-80, 120]]]
+    rows = th.tensor([[10.0, 1, 3], [20, 100, 300]])[:, :, None]
+    assert dueling_sum(rows)[:, :, 0].tolist() == [[9, 11], [-80, 120]]
+    assert [dueling_sum(row[None])[:, :, 0].tolist() for row in rows] == [[[9, 11]], [[-80, 120]]]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +39,7 @@ def test_a_policy_saved_alone_keeps_its_kind_and_its_actions(dueling, tmp_path):
     model.policy.save(tmp_path / "policy.pt")
     policy = type(model.policy).load(tmp_path / "policy.pt", device="cpu")
     assert isinstance(policy.q_net, sb3.QNetwork)
-    assert isinstance(policy.q_net, DuelingQNetwork) == dueling
+    assert policy.q_net.design.dueling == dueling
     observations = np.linspace(-50, 50, 20, dtype=np.float32)[:, None]
     assert policy.predict(observations)[0].tolist() == model.predict(observations, deterministic=True)[0].tolist()
 
@@ -69,7 +67,7 @@ def test_a_users_own_policy_works_but_cannot_be_made_dueling():
 
 
 def test_a_q_networks_own_way_of_choosing_is_used():
-    class Contrary(DuelingQNetwork):
+    class Contrary(QNetworkPlus):
         def _predict(self, observation, deterministic=True):
             return self(observation).argmin(dim=1)
 

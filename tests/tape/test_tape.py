@@ -35,6 +35,11 @@ def silence_tapes(model):
         (VECTOR, {"batch_size": 1}),
         (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [300, 256]}}),
         (spaces.Discrete(7), {}),
+        (VECTOR, {"layer_norm": True, "munchausen": True}),
+        (VECTOR, {"head": "categorical", "munchausen": True, "double_q": False, "support": (-2, 2)}),
+        (VECTOR, {"head": "categorical"}),
+        (VECTOR, {"head": "quantile", "n_atoms": 9}),
+        (VECTOR, {"head": "quantile", "n_atoms": 1, "dueling": False}),
         (IMAGE, {}),
         (FLAT_DICT, {}),
         *(
@@ -43,6 +48,7 @@ def silence_tapes(model):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Returns reach beyond")
 def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
     played, plain = (
         small_model(Noise(space), "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy", learning_rate=0, **kwargs)

@@ -13,6 +13,7 @@ import torch as th
 from threadpoolctl import threadpool_limits
 
 SECONDS_BETWEEN_LOOKS = 1.0
+SECONDS_OF_ONE_LOOK = 0.2
 # Weights times batch size, below which a second thread costs an MLP more than it saves.
 LEAST_SHARED_WORK = 10_000_000
 
@@ -38,7 +39,7 @@ class ThreadBudget:
         if n_threads is None and not _user_has_chosen():
             self._most = original if work >= LEAST_SHARED_WORK else 1
             self._last_look = self._look()
-            self._fit()
+            th.set_num_threads(self._fitting(self._most))
         else:
             th.set_num_threads(n_threads or original)
         try:
@@ -49,15 +50,29 @@ class ThreadBudget:
             self._most = 1
             th.set_num_threads(original)
 
+    def steady_choice(self, work: float) -> int | None:
+        """One number of threads for a whole run, or None if the user has chosen."""
+        if _user_has_chosen():
+            return None
+        if work < LEAST_SHARED_WORK:
+            return 1
+        self._last_look = self._look()
+        time.sleep(SECONDS_OF_ONE_LOOK)
+        self._measure()
+        return self._fitting(th.get_num_threads())
+
     def adjust(self) -> None:
         """Follow the load on the machine. Cheap enough to call before every update."""
         if self._most > 1 and time.monotonic() - self._last_look[0] > SECONDS_BETWEEN_LOOKS:
-            (start, available_before), self._last_look = self._last_look, self._look()
-            self._free_cores = (self._last_look[1] - available_before) / (self._last_look[0] - start)
-            self._fit()
+            self._measure()
+            th.set_num_threads(self._fitting(self._most))
 
-    def _fit(self) -> None:
-        th.set_num_threads(max(1, min(self._most, round(self._free_cores))))
+    def _measure(self) -> None:
+        (start, available_before), self._last_look = self._last_look, self._look()
+        self._free_cores = (self._last_look[1] - available_before) / (self._last_look[0] - start)
+
+    def _fitting(self, most: int) -> int:
+        return max(1, min(most, round(self._free_cores)))
 
     @staticmethod
     def _look() -> tuple[float, float]:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch as th
 
-from sb3_dqnplus import threads
+from sb3_dqnplus.running import threads
 from tests.toys import IMAGE, Counter, Noise, small_model
 
 

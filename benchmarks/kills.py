@@ -1,0 +1,67 @@
+"""Kill runs at random moments and resume them. Each must end with the weights of a run that was left alone."""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_dqnplus import DQNPlus
+
+POLICIES = {"CartPole-v1": "MlpPolicy", "FrozenLakeCrop-v0": "SmallCnnPolicy", "MsPacmanMean-v0": "MsPacmanPolicy"}
+N_ENVS = 2
+
+
+def new_model(env_id: str, **kwargs: object) -> DQNPlus:
+    envs = make_vec_env(env_id, N_ENVS)
+    return DQNPlus(POLICIES[env_id], envs, buffer_size=2000, seed=0, device="cpu", n_threads=1, **kwargs)
+
+
+def _train(env_id: str, folder: Path, n_steps: int, has_started: object) -> None:
+    def callback(*_: object) -> bool:
+        has_started.set()
+        return True
+
+    if (folder / "checkpoint.zip").exists():
+        DQNPlus.resume(folder, make_vec_env(env_id, N_ENVS), callback, device="cpu")
+    else:
+        # So short an interval puts many of the kills in the middle of a write.
+        new_model(env_id, checkpoint_dir=folder, checkpoint_interval=40).learn(n_steps, callback)
+
+
+def kill_and_resume(env_id: str, n_steps: int, n_kills: int, longest_life: float) -> tuple[int, bool]:
+    """Return how many kills cut a write short, and whether the final weights are those of an unbroken run."""
+    context, rng, n_mid_write = multiprocessing.get_context("forkserver"), random.Random(0), 0
+    context.set_forkserver_preload([__name__, "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for _ in range(n_kills):
+            has_started = context.Event()
+            (run := context.Process(target=_train, args=(env_id, folder, n_steps, has_started))).start()
+            if not has_started.wait(120):
+                raise RuntimeError("The run did not resume, or had no steps left.")
+            time.sleep(rng.uniform(0, longest_life))
+            os.kill(run.pid, signal.SIGKILL)
+            run.join()
+            n_mid_write += (folder / "checkpoint.partial").exists()
+            (folder / "checkpoint.partial").unlink(missing_ok=True)
+        resumed = DQNPlus.resume(folder, make_vec_env(env_id, N_ENVS), device="cpu")
+    unbroken = new_model(env_id).learn(n_steps)
+    return n_mid_write, all(map(th.equal, resumed.policy.parameters(), unbroken.policy.parameters()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("env_id", choices=POLICIES)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=20_000)
+    args = parser.parse_args()
+    n_mid_write, is_equal = kill_and_resume(args.env_id, args.steps, args.kills, longest_life=0.2)
+    print(f"{args.env_id}: {args.kills} kills, {n_mid_write} during a write; weights equal: {is_equal}")
+    raise SystemExit(not is_equal)

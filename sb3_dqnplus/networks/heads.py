@@ -1,0 +1,147 @@
+"""What a network's K numbers for each action mean, and how far they are from a target.
+
+B is the batch size and A the number of actions. No head knows which actions are bootstrapped, or how.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch as th
+from torch import nn
+from torch.nn import functional as F
+
+N_COSINES = 64
+
+
+class Distribution(NamedTuple):
+    """Possible `returns` along the last axis, and their `chances`, which are equal if None."""
+
+    returns: th.Tensor
+    chances: th.Tensor | None = None
+
+    def mean(self) -> th.Tensor:
+        if self.chances is not None:
+            return (self.returns * self.chances).sum(dim=-1)
+        return self.returns.squeeze(-1) if self.returns.shape[-1] == 1 else self.returns.mean(dim=-1)
+
+
+class Fit(NamedTuple):
+    """Each (B, 1). `priorities` default to the TD errors. `cut_off` is the return that a target lost to the support."""
+
+    losses: th.Tensor
+    priorities: th.Tensor | None = None
+    cut_off: th.Tensor | None = None
+
+
+class Head(nn.Module):
+    """The scalar head: one number, the Q-value itself."""
+
+    n_outputs = 1  # Of the last layer, for each action.
+
+    def outputs(self, layers: nn.Sequential, features: th.Tensor, fractions: th.Tensor | None) -> th.Tensor:
+        """Run a network's `layers` to get (B, A, K)."""
+        return layers(features).unflatten(1, (-1, self.n_outputs))
+
+    def draw_fractions(self, batch_size: int) -> th.Tensor | None:
+        """(B, K) quantile fractions to train at, if the head takes any."""
+        return None
+
+    def distribution(self, outputs: th.Tensor) -> Distribution:
+        return Distribution(outputs)
+
+    def q_values(self, outputs: th.Tensor) -> th.Tensor:
+        return self.distribution(outputs).mean()
+
+    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
+        """Compare the (B, K) outputs of the actions taken with their targets."""
+        return Fit((F.mse_loss if loss == "mse" else F.smooth_l1_loss)(outputs, target.returns, reduction="none"))
+
+
+class CategoricalHead(Head):
+    """C51 (Bellemare et al., 2017): the logits of K evenly spaced returns."""
+
+    atoms: th.Tensor
+
+    def __init__(self, n_atoms: int, support: tuple[float, float]) -> None:
+        super().__init__()
+        self.n_outputs, (self.low, self.high) = n_atoms, support
+        self.register_buffer("atoms", th.linspace(self.low, self.high, n_atoms), persistent=False)
+
+    def distribution(self, outputs: th.Tensor) -> Distribution:
+        return Distribution(self.atoms.expand_as(outputs), outputs.softmax(dim=-1))
+
+    def project(self, returns: th.Tensor, chances: th.Tensor) -> th.Tensor:
+        """Share each chance between the atoms on either side of its return, so that the mean is kept."""
+        last = self.n_outputs - 1
+        places = ((returns - self.low) * (last / (self.high - self.low))).clamp(0, last)
+        # An undefined return must become an undefined loss, not a wild index.
+        below = places.long().clamp(0, last - 1)
+        upper_shares = chances * (places - below)
+        lower_shares = th.zeros_like(chances).scatter_add(1, below, chances - upper_shares)
+        return lower_shares.scatter_add(1, below + 1, upper_shares)
+
+    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
+        returns, chances = target
+        assert chances is not None
+        wanted = self.project(returns, chances)
+        divergences = (th.xlogy(wanted, wanted) - wanted * outputs.log_softmax(dim=1)).sum(dim=1, keepdim=True)
+        cut_off = (chances * (returns - returns.clamp(self.low, self.high)).abs()).sum(dim=1, keepdim=True)
+        return Fit(divergences, divergences.detach(), cut_off)
+
+
+def _huber_above(points: th.Tensor, targets: th.Tensor) -> th.Tensor:
+    """For each of (B, K) `points`, the sum of huber(target - point) over the ascending (B, M) `targets` above it.
+
+    Huber's loss of u > 0 is (u² - relu(u - 1)²) / 2, and running sums give both terms without a (B, K, M) table.
+    """
+    edges = th.cat([points, points + 1], dim=1)
+    n_above = targets.shape[1] - th.searchsorted(targets, edges.detach())
+    descending = F.pad(targets.flip(1), (1, 0))
+    total, total_of_squares = (values.cumsum(dim=1).gather(1, n_above) for values in (descending, descending**2))
+    near, far = (total_of_squares - edges * (2 * total - n_above * edges)).chunk(2, dim=1)
+    return (near - far) / 2
+
+
+def quantile_losses(quantiles: th.Tensor, fractions: th.Tensor, targets: th.Tensor) -> th.Tensor:
+    """(B, 1) quantile Huber losses, summed over (B, K) `quantiles` and averaged over (B, M) `targets`."""
+    # Differences of sums of squares need the digits.
+    points, targets = quantiles.double(), targets.sort(dim=1).values.double()
+    losses = fractions * _huber_above(points, targets) + (1 - fractions) * _huber_above(-points, -targets.flip(1))
+    return losses.sum(dim=1, keepdim=True).float() / targets.shape[1]
+
+
+class QuantileHead(Head):
+    """QR-DQN (Dabney et al., 2018): K equally likely returns."""
+
+    midpoints: th.Tensor
+
+    def __init__(self, n_atoms: int) -> None:
+        super().__init__()
+        self.n_outputs = n_atoms
+        self.register_buffer("midpoints", (th.arange(n_atoms)[None] + 0.5) / n_atoms, persistent=False)
+
+    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
+        losses = quantile_losses(outputs, self.midpoints if fractions is None else fractions, target.returns)
+        return Fit(losses, losses.detach())
+
+
+class ImplicitHead(QuantileHead):
+    """IQN (Dabney et al., 2018): the return at any fraction, whose embedding scales the last layer's input."""
+
+    frequencies: th.Tensor
+
+    def __init__(self, n_atoms: int, width: int) -> None:
+        super().__init__(n_atoms)
+        self.n_outputs = 1
+        self.embedding = nn.Linear(N_COSINES, width)
+        self.register_buffer("frequencies", math.pi * th.arange(N_COSINES), persistent=False)
+
+    def outputs(self, layers: nn.Sequential, features: th.Tensor, fractions: th.Tensor | None) -> th.Tensor:
+        *hidden, last = layers
+        for layer in hidden:
+            features = layer(features)
+        angles = (self.midpoints if fractions is None else fractions)[..., None] * self.frequencies
+        return last(features[:, None] * self.embedding(angles.cos()).relu()).transpose(1, 2)
+
+    def draw_fractions(self, batch_size: int) -> th.Tensor:
+        return th.rand(batch_size, self.midpoints.shape[1], device=self.midpoints.device)

@@ -1,0 +1,67 @@
+"""Layers that can be added to any network: noisy weights and LayerNorm."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch as th
+from torch import nn
+from torch.nn import functional as F
+
+
+class _Noise(threading.local):
+    is_on = False
+
+
+_noise = _Noise()
+
+
+@contextmanager
+def noise_on() -> Iterator[None]:
+    """Let noisy layers draw noise. `training` cannot decide that, as SB3 collects in evaluation mode."""
+    was_on, _noise.is_on = _noise.is_on, True
+    try:
+        yield
+    finally:
+        _noise.is_on = was_on
+
+
+class NoisyLinear(nn.Linear):
+    """A linear layer with factorised Gaussian weight noise (Fortunato et al., 2018), drawn anew for each row."""
+
+    def __init__(self, plain: nn.Linear, std: float) -> None:
+        super().__init__(plain.in_features, plain.out_features, bias=False, device="meta")
+        self.weight, self.bias = plain.weight, plain.bias
+        self.weight_std = nn.Parameter(th.full_like(self.weight, std / self.in_features**0.5))
+        self.bias_std = nn.Parameter(self.weight_std.data[:, 0].clone())
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        means = super().forward(inputs)
+        if not _noise.is_on:
+            return means
+        # The weights' noise is an outer product, so it can scale the inputs and outputs instead.
+        return means + F.linear(inputs * _factors(inputs), self.weight_std, self.bias_std) * _factors(means)
+
+
+def _factors(values: th.Tensor) -> th.Tensor:
+    # Axes between the first and last, such as IQN's fractions, belong to one row and share its noise.
+    normal = th.randn(len(values), *[1] * (values.ndim - 2), values.shape[-1], device=values.device)
+    return normal.abs().sqrt_().copysign_(normal).to(values.dtype)
+
+
+def make_noisy(network: nn.Module, std: float) -> None:
+    for parent in list(network.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is nn.Linear:
+                setattr(parent, name, NoisyLinear(layer, std))
+
+
+def add_layer_norm(network: nn.Module) -> None:
+    """Normalize wherever a linear or convolutional layer is directly followed by an activation."""
+    for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
+        for place in range(len(layers) - 1, 0, -1):
+            layer, is_activated = layers[place - 1], type(layers[place]).__module__ == nn.ReLU.__module__
+            if is_activated and isinstance(layer, nn.Linear):
+                layers.insert(place, nn.LayerNorm(layer.out_features))
+            elif is_activated and isinstance(layer, nn.Conv2d):
+                layers.insert(place, nn.GroupNorm(1, layer.out_channels))  # Over channels, height and width.

@@ -1,0 +1,112 @@
+"""Curves over the course of training. Runs of one group share a line, their mean, in a band from worst to best."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from sb3_dqnplus.report import style
+from sb3_dqnplus.report.runs import Run
+
+N_POINTS = 400
+STEPS = "Environment steps"
+METRICS = {"loss": "Loss", "mean_q": "Mean Q-value", "td_error": "Mean TD error", "epsilon": "Epsilon", "beta": "Beta"}
+
+Series = Callable[[Run], tuple[pd.Series, pd.Series]]
+
+
+def running_mean(values: pd.Series) -> pd.Series:
+    """Over a twentieth of the run."""
+    return values.rolling(max(len(values) // 20, 1), min_periods=1).mean()
+
+
+def _logged(column: str, run: Run) -> tuple[pd.Series, pd.Series]:
+    return run.training["steps"], run.training[column]
+
+
+def _smoothed(column: str, run: Run) -> tuple[pd.Series, pd.Series]:
+    return run.training["steps"], running_mean(run.training[column])
+
+
+def _groups(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    return {group: [run for run in runs if run.group == group] for group in dict.fromkeys(run.group for run in runs)}
+
+
+def _draw_group(axes: Any, runs: list[Run], series: Series, color: str, dashes: str) -> Any:
+    curves = [(x[y.notna()], y.dropna()) for x, y in map(series, runs) if y.notna().any()]
+    if not curves:
+        return axes.plot([], [], dashes, color=color)[0]
+    grid = np.linspace(min(x.iloc[0] for x, _ in curves), max(x.iloc[-1] for x, _ in curves), N_POINTS)
+    values = pd.DataFrame([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
+    if len(curves) > 1:
+        axes.fill_between(grid, values.min(), values.max(), color=color, alpha=0.2, linewidth=0)
+    return axes.plot(grid, values.mean(), dashes, color=color, marker="o" if grid[0] == grid[-1] else None)[0]
+
+
+def _draw(axes: Any, runs: Sequence[Run], series: Series) -> list[Any]:
+    """Return a line for each group."""
+    return [
+        _draw_group(axes, members, series, style.COLORS[number % len(style.COLORS)], style.DASHES[number % 4])
+        for number, members in enumerate(_groups(runs).values())
+    ]
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    return [name + (f" ({len(members)} runs)" if len(members) > 1 else "") for name, members in _groups(runs).items()]
+
+
+def learning_curves(runs: Sequence[Run]) -> Figure:
+    """The score of training episodes against steps and against wall time."""
+    figure, (by_steps, by_time) = style.new_figure(1, 2, 3.8, sharey=True)
+    longest = max(run.episodes["seconds"].iloc[-1] for run in runs)
+    unit, seconds = ("minutes", 60) if longest > 300 else ("seconds", 1)
+    lines = _draw(by_steps, runs, lambda run: (run.episodes["steps"], running_mean(run.episodes["score"])))
+    _draw(by_time, runs, lambda run: (run.episodes["seconds"] / seconds, running_mean(run.episodes["score"])))
+    style.label(by_steps, STEPS, "Episode score, running mean")
+    style.label(by_time, f"Wall time ({unit})", "")
+    style.add_legend(figure, lines, _names(runs))
+    return figure
+
+
+def training_curves(runs: Sequence[Run]) -> Figure:
+    """Loss, mean Q-value, TD error, epsilon and beta."""
+    figure, panels = style.new_figure(2, 3, 5.2)
+    panels[-1].remove()
+    for axes, (column, title) in zip(panels, METRICS.items(), strict=False):
+        lines = _draw(axes, runs, partial(_logged, column))
+        style.label(axes, STEPS, title)
+        if not any(run.training[column].notna().any() for run in runs):
+            axes.set(xticks=[], yticks=[])
+            axes.text(0.5, 0.5, "Not in use", ha="center", transform=axes.transAxes)
+    style.add_legend(figure, lines, _names(runs))
+    return figure
+
+
+def overestimation(runs: Sequence[Run]) -> Figure:
+    """The Q-values of recent actions beside the discounted returns that followed them."""
+    groups = _groups([run for run in runs if run.training["predicted"].notna().any()])
+    figure, panels = style.new_figure(max(len(groups), 1), 1, 0.6 + 2.8 * max(len(groups), 1))
+    looks = {"predicted": (style.VERMILION, "--"), "obtained": (style.BLUE, "-")}
+    for axes, (name, members) in zip(panels, groups.items(), strict=False):
+        lines = [_draw_group(axes, members, partial(_smoothed, column), *look) for column, look in looks.items()]
+        axes.set_title(name, fontsize="medium", parse_math=False)
+        style.label(axes, STEPS, "Discounted return")
+    if groups:
+        style.add_legend(figure, lines, ["Predicted by the network", "Obtained afterwards"])
+    return figure
+
+
+def successes(run: Run) -> Figure:
+    """Which training episodes succeeded, and the running success rate. Without `is_success`, any points are success."""
+    figure, (marks, rate) = style.new_figure(2, 1, 3.8, sharex=True, height_ratios=(1, 3))
+    succeeded = run.episodes["success"] if "success" in run.episodes else run.episodes["score"] > 0
+    marks.imshow(succeeded.to_numpy(float)[None], "Blues", vmin=0, vmax=1, aspect="auto")
+    marks.set(yticks=[], title="Dark: episodes that reached the gift")
+    every = max(len(succeeded) // 2000, 1)
+    rate.plot(100 * running_mean(succeeded.astype(float))[::every], color=style.BLUE)
+    rate.set_ylim(-2, 102)
+    style.label(rate, "Training episode", "Running success rate (%)")
+    return figure

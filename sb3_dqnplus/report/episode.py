@@ -1,0 +1,135 @@
+"""A GIF of one episode: the game, what the network is given, and what it makes of each action."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from stable_baselines3.common.vec_env import VecEnv
+from tqdm import tqdm
+
+from sb3_dqnplus.parts import split
+from sb3_dqnplus.report import style
+from sb3_dqnplus.report.preprocessing import as_picture
+from sb3_dqnplus.running import reach
+from sb3_dqnplus.running.masks import carrying_masks
+
+MOST_STEPS = 5000
+MOST_FRAMES = 300
+MOST_LINES = 18
+SIDE, MARGIN, TOP = 260, 14, 34
+LAKE_ACTIONS = ["left", "down", "right", "up"]
+
+
+class Moment(NamedTuple):
+    step: int
+    score: float
+    screen: Image.Image | None
+    observation: Any
+    q_values: np.ndarray  # NaN where an action is illegal.
+
+
+def _fitted(picture: np.ndarray) -> Image.Image:
+    if picture.dtype != np.uint8:
+        picture = (255 * ((picture := picture.astype(float)) - picture.min()) / (np.ptp(picture) or 1)).astype(np.uint8)
+    image = Image.fromarray(picture).convert("RGB")
+    scale = SIDE / max(image.size)
+    size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
+    return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)
+
+
+def _play(model: Any, envs: VecEnv) -> list[Moment]:
+    """Play greedily. A long episode keeps every second step, then every fourth, and so on."""
+    moments: list[Moment] = []
+    observations, score, stride = envs.reset(), 0.0, 1
+    for step in tqdm(range(MOST_STEPS), "Playing an episode", leave=False, disable=None, total=math.inf):
+        if step % stride == 0:
+            q_values, masks = model.q_values(observations)[0], getattr(observations, "action_masks", None)
+            screen = envs.get_images()[0] if envs.render_mode == "rgb_array" else None
+            parts = {key: np.array(part[0]) for key, part in split(observations).items()}
+            q_values = q_values if masks is None else np.where(masks[0], q_values, np.nan)
+            moments.append(Moment(step, score, None if screen is None else _fitted(screen), parts, q_values))
+        if len(moments) > MOST_FRAMES:
+            moments, stride = moments[::2], 2 * stride
+        observations, rewards, dones, infos = envs.step(model.predict(observations, deterministic=True)[0])
+        score += float(rewards[0])
+        # Atari's wrappers also end an episode at each lost life.
+        if dones[0] and ("episode" in infos[0] or not infos[0].get("lives")):
+            break
+    return moments
+
+
+def _action_names(envs: VecEnv, n_actions: int, first: int) -> list[str]:
+    own = reach.visit(envs, 0, _own_action_names) if reach.can_reach(envs) else None
+    return own[:n_actions] if own and len(own) >= n_actions else [str(first + action) for action in range(n_actions)]
+
+
+def _own_action_names(env: Any) -> list[str] | None:
+    if env.has_wrapper_attr("get_action_meanings"):
+        return [name.lower() for name in env.get_wrapper_attr("get_action_meanings")()]
+    return LAKE_ACTIONS if type(env.unwrapped).__name__.startswith("FrozenLake") else None
+
+
+def _numbers(parts: dict[Any, np.ndarray]) -> Iterator[str]:
+    for key, part in parts.items():
+        for place, value in enumerate(part.ravel()[:MOST_LINES]):
+            yield f"{'' if key is None else key}[{place}] = {value:.3g}"
+
+
+class _Painter:
+    def __init__(self, moments: list[Moment], names: list[str]) -> None:
+        self._names, self._font = names, ImageFont.load_default(14)
+        self._has_screen = moments[0].screen is not None
+        q_values = np.array([moment.q_values for moment in moments])
+        # Actions differ by far less than states do, so each bar is measured from the best action's value.
+        self._widest_gap = np.quantile(np.nanmax(q_values, axis=1) - np.nanmin(q_values, axis=1), 0.9) or 1.0
+
+    def paint(self, moment: Moment) -> Image.Image:
+        lefts = [MARGIN + panel * (SIDE + MARGIN) for panel in range(3 + self._has_screen)]
+        frame = Image.new("RGB", (lefts[-1], TOP + SIDE + 30), "white")
+        draw = ImageDraw.Draw(frame)
+        draw.font, draw.fontmode = self._font, "L"
+        titles = ["The game", "What the network sees", "Q-values (bars: relative to the best)"][not self._has_screen :]
+        for left, title in zip(lefts, titles, strict=False):
+            draw.text((left, 10), title, "black")
+        if moment.screen is not None:
+            frame.paste(moment.screen, (MARGIN, TOP))
+        pictures = [part for part in moment.observation.values() if part.ndim in (2, 3) and part.size > MOST_LINES]
+        if pictures:
+            frame.paste(_fitted(as_picture(pictures[0])), (lefts[-3], TOP))
+        else:
+            draw.text((lefts[-3], TOP), "\n".join([*_numbers(moment.observation)][:14]), "black")
+        self._paint_bars(draw, moment.q_values, lefts[-2])
+        draw.text((MARGIN, TOP + SIDE + 6), f"Step {moment.step}    Score {moment.score:g}", "black")
+        return frame
+
+    def _paint_bars(self, draw: ImageDraw.ImageDraw, q_values: np.ndarray, left: int) -> None:
+        best = np.nanargmax(q_values)
+        shown = np.sort(np.argsort(-q_values)[:MOST_LINES])
+        pitch, start, longest = min(SIDE / len(shown), 36), left + 96, SIDE - 96 - 56
+        for line, action in enumerate(shown):
+            middle = TOP + (line + 0.5) * pitch
+            draw.text((left, middle), self._names[action], "black", anchor="lm")
+            if np.isnan(value := q_values[action]):
+                draw.text((start, middle), "illegal", "gray", anchor="lm")
+                continue
+            length = longest * max(1 - (q_values[best] - value) / (1.1 * self._widest_gap), 0.03)
+            box = (start, middle - 0.35 * pitch, start + length, middle + 0.35 * pitch)
+            draw.rectangle(box, style.ORANGE if action == best else style.BLUE)
+            draw.text((left + SIDE, middle), f"{value:#.4g}", "black", anchor="rm")
+
+
+def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
+    """Play one greedy episode of `env`, which shows its game if it was made with `render_mode="rgb_array"`."""
+    envs = carrying_masks(model._wrap_env(env))
+    moments = _play(model, envs)
+    painter = _Painter(moments, _action_names(envs, int(model.action_space.n), int(model.action_space.start)))
+    frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
+    # With one palette, a frame need store only the pixels that changed.
+    samples = np.vstack([np.asarray(frame) for frame in frames[:: max(len(frames) // 12, 1)]])
+    palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    milliseconds = 250 if len(frames) < 80 else 80
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)

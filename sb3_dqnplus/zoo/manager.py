@@ -1,0 +1,92 @@
+"""What the zoo's ExperimentManager does differently for our algorithm."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import optuna
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dqnplus.arguments import clean, count
+from sb3_dqnplus.parts import image_keys
+from sb3_dqnplus.report.training_log import TrainingLog
+from sb3_dqnplus.running.masks import carrying_masks
+from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
+
+HYPERPARAMS_SAMPLER[ALGO] = lambda trial, *_: search_space.sample(trial)
+HYPERPARAMS_CONVERTER[ALGO] = search_space.as_arguments
+
+
+def adopt(manager: ExperimentManager) -> None:
+    """The zoo's scripts name the class that they build, so ours is put in afterwards."""
+    if not isinstance(manager, Manager):
+        manager.__class__ = type(type(manager).__name__, (Manager, type(manager)), {})
+    config = Path(manager.config)
+    # Without `-conf`, the zoo looks among its own recipes.
+    if config in config_places(Path(str(files("rl_zoo3")))) and not config.exists():
+        manager.config = CONFIG
+    # A run may be resumed from another folder.
+    manager.tensorboard_log = manager.tensorboard_log and os.path.abspath(manager.tensorboard_log)
+
+
+class Manager(ExperimentManager):
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self.trial_id is not None:
+            if not (self.storage and self.study_name):
+                raise ValueError("`--trial-id` needs the `--storage` and `--study-name` of its study.")
+            # The zoo itself takes trial 0 for no trial.
+            trial = self.load_trial(self.storage, self.study_name, self.trial_id)
+            self.custom_hyperparams, self.trial_id = trial | (self.custom_hyperparams or {}), None
+        hyperparams, saved = super().read_hyperparameters()
+        # The zoo reads these itself, and YAML's `1e5` is text.
+        for name in hyperparams.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
+            if hyperparams[name] is not None:
+                hyperparams[name] = saved[name] = clean(name, hyperparams[name], count(0))
+        with suppress(KeyError, ValueError, TypeError):
+            hyperparams["learning_rate"] = float(hyperparams["learning_rate"])
+
+        folder = clean("checkpoint_dir", hyperparams.get("checkpoint_dir"))
+        if self.optimize_hyperparameters:  # Trials would fight over one folder.
+            hyperparams.update(checkpoint_dir=None, checkpoint_interval=None)
+        elif folder:
+            saved["checkpoint_dir"] = os.path.abspath(folder)
+        elif clean("checkpoint_interval", hyperparams.get("checkpoint_interval")):
+            hyperparams["checkpoint_dir"] = self.save_path
+        return hyperparams, saved
+
+    def create_callbacks(self) -> None:
+        super().create_callbacks()
+        self.callbacks.append(TrainingLog(self.save_path))
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        envs = super().create_envs(n_envs, eval_env, no_log)
+        self._has_images = bool(image_keys(envs.observation_space))
+        # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.
+        return carrying_masks(envs)
+
+    def hyperparameters_optimization(self) -> None:
+        # The zoo leaves trials unseeded, and then none could be repeated.
+        algorithm = ALGOS[ALGO]
+        ALGOS[ALGO] = partial(_seeded, algorithm, self.seed)  # type: ignore[assignment]
+        try:
+            super().hyperparameters_optimization()
+        finally:
+            ALGOS[ALGO] = algorithm
+
+    def objective(self, trial: optuna.Trial) -> float:
+        trial.set_user_attr("seed", self.seed)
+        chosen = self.custom_hyperparams or {}
+        trial.set_user_attr("fixed", search_space.fixed_names(self._hyperparams, chosen, self._has_images))
+        if self.normalize and "gamma" in (arguments := search_space.sample(trial)):
+            self.normalize_kwargs["gamma"] = arguments["gamma"]  # As the zoo does outside a study.
+        return super().objective(trial)
+
+
+def _seeded(algorithm: Any, seed: int, /, **kwargs: Any) -> Any:
+    return algorithm(**kwargs | {"seed": seed})

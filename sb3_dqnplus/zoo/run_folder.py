@@ -1,0 +1,95 @@
+"""The folder that the zoo makes for a run, and the model and envs that can be rebuilt from it."""
+
+import importlib
+import io
+import os
+from contextlib import redirect_stdout
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rl_zoo3 import utils as zoo
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.running.checkpoint_folder import FILE_NAME
+from sb3_dqnplus.running.masks import carrying_masks
+
+
+class RunFolder:
+    """Its settings are YAML that can build any object, so like a saved model it must be trusted."""
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser().resolve()
+        if not self.path.is_dir():
+            raise FileNotFoundError(f"There is no folder {path}.")
+        if not (found := sorted(self.path.glob("*/args.yml"))):
+            below = sorted(self.path.glob("*/*/args.yml")) or sorted(self.path.glob("*/*/*/args.yml"))
+            example = below[0].parents[1] if below else "logs/dqnplus/CartPole-v1_1"
+            raise FileNotFoundError(
+                f"{path} has no ENV/args.yml, so it is not the folder of a zoo run, like {example}."
+            )
+        self.settings_path = found[0].parent
+
+    def _read(self, name: str, needed: str) -> dict[str, Any]:
+        path = self.settings_path / name
+        try:
+            settings = dict(yaml.unsafe_load(path.read_bytes()))
+            settings[needed]
+        except (yaml.YAMLError, TypeError, ValueError, KeyError) as error:
+            raise ValueError(f"{path} is cut off or corrupt ({type(error).__name__}: {error}).") from error
+        return settings
+
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        """The options of `rl_zoo3.train`."""
+        return self._read("args.yml", needed="verbose")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The recipe, with `-params` applied."""
+        return self._read("config.yml", needed="policy")
+
+    @property
+    def checkpoint(self) -> Path:
+        return Path(self.config.get("checkpoint_dir") or self.path) / FILE_NAME
+
+    def register_envs(self) -> None:
+        for package in self.args["gym_packages"]:
+            importlib.import_module(package)
+
+    def latest_model(self) -> tuple[Path, DQNPlus]:
+        """The final model, or else the newest that the run has saved."""
+        final = self.path / f"{self.settings_path.name}.zip"
+        saved = [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path.is_file()]
+        if not saved:
+            raise FileNotFoundError(f"{self.path} holds no saved model yet.")
+        path = final if final in saved else max(saved, key=os.path.getmtime)
+        self.register_envs()
+        return path, DQNPlus.load(path, device="cpu")
+
+    def make_env(self) -> VecEnv:
+        """One env as `enjoy` builds it, rendering off screen if it can."""
+        self.register_envs()
+        with redirect_stdout(io.StringIO()):
+            hyperparams, stats_path = zoo.get_saved_hyperparams(str(self.settings_path), test_mode=True)
+            hyperparams["frame_stack"] = hyperparams.get("frame_stack") or 0
+            if hyperparams["normalize"] and not hyperparams["normalize_kwargs"].get("norm_obs", True):
+                hyperparams["normalize"] = False  # A running run may not have saved its statistics.
+            env_kwargs = self.args["env_kwargs"] or hyperparams.get("env_kwargs") or {}
+
+            def make(**kwargs: Any) -> VecEnv:
+                return zoo.create_test_env(
+                    self.args["env"],
+                    1,
+                    stats_path,
+                    should_render=False,
+                    hyperparams=dict(hyperparams),
+                    env_kwargs=kwargs,
+                )
+
+            try:
+                return carrying_masks(make(**env_kwargs | {"render_mode": "rgb_array"}))
+            except TypeError:  # It takes no `render_mode`.
+                return carrying_masks(make(**env_kwargs))

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch as th
+from torch import nn
+
+from sb3_dqnplus.learning.augmentation import shifted
+from sb3_dqnplus.networks.layers import NoisyLinear, noise_on
+from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Noise, everything, flat, small_model
+
+
+def test_noise_is_factorised_and_has_the_papers_scale():
+    layer = NoisyLinear(nn.Linear(4, 3), std=0.5)
+    inputs = th.tensor([[1.0, -2, 0, 3]]).repeat(100_000, 1)
+    means = layer(inputs)
+    assert th.equal(means, nn.functional.linear(inputs, layer.weight, layer.bias))
+    with noise_on():
+        noise = layer(inputs) - means
+    factor_variance = (2 / np.pi) ** 0.5
+    expected = 0.25**2 * factor_variance * (factor_variance * 14 + 1)
+    assert noise.var(dim=0).tolist() == pytest.approx([expected] * 3, rel=0.03)
+    assert noise.mean().abs() < 0.01
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_noise_explores_in_collection_and_is_learned_but_stays_out_of_greedy_play(head):
+    env = Noise(VECTOR)
+    env.step = lambda action: (np.zeros(1, np.float32), 0.0, False, False, {})
+    model = small_model(env, head=head, n_atoms=5, noisy=True, noisy_std=2, learning_starts=0, train_freq=200)
+    std = model.q_net.q_net[0].bias_std.clone()
+    model.learn(200)
+    assert model.exploration_rate == 0
+    assert set(flat(everything(model.replay_buffer).actions)[1:]) == {0, 1, 2}
+    assert not th.equal(std, model.q_net.q_net[0].bias_std)
+    observations = np.zeros((100, 1), np.float32)
+    assert set(model.predict(observations, deterministic=True)[0]) == {model.q_values([0.0]).argmax()}
+    assert len(set(model.predict(observations)[0])) == 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "space", "n_norms"),
+    [
+        ("MlpPolicy", VECTOR, 2),
+        ("CnnPolicy", IMAGE, 4),
+        ("SmallCnnPolicy", IMAGE, 3),
+        ("ImpalaPolicy", IMAGE, 7),
+        ("MultiInputPolicy", MIXED, 6),
+    ],
+)
+@pytest.mark.parametrize("noisy", [False, True])
+def test_every_network_takes_layer_norm_noise_and_shifts(policy, space, n_norms, noisy):
+    model = small_model(Noise(space), policy, layer_norm=True, noisy=noisy, random_shift=space is not VECTOR).learn(24)
+    kinds = [type(module) for module in model.q_net.modules()]
+    assert kinds.count(nn.LayerNorm) + kinds.count(nn.GroupNorm) == n_norms
+    assert (nn.Linear in kinds, NoisyLinear in kinds) == (not noisy, noisy)
+    assert all(weight.grad.any() for weight in model.q_net.parameters())
+    for observation in (space.sample(), space.sample()):
+        expected = model.q_net(model.policy.obs_to_tensor(observation)[0])[0].tolist()
+        assert model.q_values(observation) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_shift_moves_all_channels_of_an_image_together_and_repeats_its_edges():
+    image = th.arange(2 * 5 * 6, dtype=th.uint8).view(2, 5, 6)
+    padded = np.pad(image, [(0, 0), (2, 2), (2, 2)], "edge")
+    expected = {padded[:, top : top + 5, left : left + 6].tobytes() for top, left in np.ndindex(5, 5)}
+    assert {each.numpy().tobytes() for each in shifted(image.expand(500, -1, -1, -1), 2)} == expected
+
+
+def test_shifts_reach_the_update_but_not_the_buffer():
+    plain, shifting = (small_model(Noise(IMAGE), "SmallCnnPolicy", random_shift=on).learn(20) for on in (False, True))
+    assert th.equal(*(everything(model.replay_buffer).observations for model in (plain, shifting)))
+    assert plain.logger.name_to_value["train/loss"] != shifting.logger.name_to_value["train/loss"]
