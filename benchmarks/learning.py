@@ -44,34 +44,48 @@ def two_at_once(library: str, workload: str) -> float:
         return min(run.result() for run in runs)
 
 
-def tianshou_atari() -> float:
-    """Tianshou's DQN with double targets, 3 steps, priorities and a dueling head, on its own Atari wrappers."""
+def tianshou_atari(rainbow: bool = False) -> float:
+    """Tianshou with our network and its own wrappers: double, 3 steps, priorities and dueling, or all of Rainbow."""
     import gymnasium as gym
-    from tianshou.algorithm import DQN
+    import torch as th
+    from tianshou.algorithm import DQN, RainbowDQN
+    from tianshou.algorithm.modelfree.c51 import C51Policy
     from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
     from tianshou.algorithm.optim import AdamOptimizerFactory
     from tianshou.data import Collector, PrioritizedVectorReplayBuffer
     from tianshou.env import DummyVectorEnv
     from tianshou.env.atari.atari_network import DQNet, ScaledObsInputActionReprNet
     from tianshou.env.atari.atari_wrapper import wrap_deepmind
+    from tianshou.utils.net.discrete import NoisyLinear
     from tianshou.utils.torch_utils import policy_within_training_step
 
-    from sb3_dqnplus.networks.dueling import DuelingLayer
+    from sb3_dqnplus.networks.q_network import dueling_sum
+
+    class Dueling(th.nn.Module):
+        def forward(self, outputs: th.Tensor) -> th.Tensor:
+            outputs = dueling_sum(outputs.unflatten(1, (10, -1)))
+            return outputs.softmax(dim=2) if rainbow else outputs.squeeze(2)
 
     envs = DummyVectorEnv([lambda: wrap_deepmind(gym.make("ale_py:MsPacmanNoFrameskip-v4"))])
-    network = DQNet(4, 84, 84, 9)
-    network.net[-1] = DuelingLayer(512, 9)
-    policy = DiscreteQLearningPolicy(
-        model=ScaledObsInputActionReprNet(network), action_space=gym.spaces.Discrete(9), eps_training=0.01
-    )
-    optimizer = AdamOptimizerFactory(lr=1e-4)
-    dqn = DQN(policy=policy, optim=optimizer, n_step_return_horizon=3, target_update_freq=250, huber_loss_delta=1.0)
+    network, linear = DQNet(4, 84, 84, 9), NoisyLinear if rainbow else th.nn.Linear
+    network.net[1], network.net[-1] = linear(3136, 512), linear(512, 10 * (51 if rainbow else 1))
+    network.net.append(Dueling())
+    acting = {
+        "model": ScaledObsInputActionReprNet(network),
+        "action_space": gym.spaces.Discrete(9),
+        "eps_training": 0.01,
+    }
+    learning = {"optim": AdamOptimizerFactory(lr=1e-4), "n_step_return_horizon": 3, "target_update_freq": 250}
+    if rainbow:
+        dqn = RainbowDQN(policy=C51Policy(**acting), **learning)
+    else:
+        dqn = DQN(policy=DiscreteQLearningPolicy(**acting), huber_loss_delta=1.0, **learning)
     buffer = PrioritizedVectorReplayBuffer(
         100_000, 1, alpha=0.6, beta=0.4, ignore_obs_next=True, save_only_last_obs=True, stack_num=4
     )
     collector = Collector(dqn, envs, buffer, exploration_noise=True)
     collector.collect(n_step=500, random=True, reset_before_collect=True)
-    with policy_within_training_step(policy):
+    with policy_within_training_step(dqn.policy):
         return 4 / seconds_per_call(lambda: (collector.collect(n_step=4), dqn.update(buffer, 32)), SECONDS)
 
 
@@ -93,14 +107,24 @@ def speeds(workload: str, peers: dict[str, str], fp32: bool = False, **kwargs: A
     return measures | {f"{name}, fp32": partial(measures[name], precision="fp32") for name in ("off", "on") if fp32}
 
 
+def ours_on_atari(**kwargs: Any) -> dict[str, Any]:
+    measure = partial(steps_per_second, "off", "atari", **kwargs)
+    return {"ours": measure, "ours, fp32": partial(measure, precision="fp32")}
+
+
 def sharing(workload: str) -> Table:
     alone = partial(steps_per_second, "on", workload, n_threads=1)
     return Table("steps/s", {"alone, one thread": alone, "two at once": partial(two_at_once, "on", workload)})
 
 
+RAINBOW = {"double_q": True, "dueling": True, "n_steps": 3, "prioritized": True, "head": "categorical", "noisy": True}
 OFF_IN_THE_ZOO = ("-params", "double_q:False", "dueling:False", "n_steps:1", "prioritized:False")
 TABLES = {
     "atari": Table("steps/s", speeds("atari", {"SB3": SB3}, fp32=True) | {"Tianshou": tianshou_atari}),
+    "rainbow": Table("steps/s", {"Tianshou": partial(tianshou_atari, rainbow=True)} | ours_on_atari(**RAINBOW)),
+    "quantile": Table(
+        "steps/s", {"QRDQN": partial(steps_per_second, "sb3_contrib", "atari")} | ours_on_atari(head="quantile")
+    ),
     "lake": Table("steps/s", speeds("lake", {"SB3": SB3}, fp32=True)),
     "cartpole": Table("steps/s", speeds("cartpole", {"SB3": SB3, "SBX": "sbx"})),
     "cartpole-zoo": Table("steps/s", speeds("cartpole-zoo", {"SB3": SB3, "SBX": "sbx"})),

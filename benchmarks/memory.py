@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle, islice
@@ -106,7 +107,24 @@ def wraps_and_saving() -> dict[str, float]:
     return {name: size / 1e6 for name, size in rows.items()}
 
 
+def checkpoint_seconds() -> dict[str, float]:
+    """With a million Ms. Pac-Man transitions."""
+    from sb3_dqnplus import DQNPlus
+
+    buffer, fill, _ = filling("ours", partial(random_play, "MsPacman"), 1_000_000)
+    fill()
+    with tempfile.TemporaryDirectory() as folder:
+        model = DQNPlus("CnnPolicy", atari_envs(), checkpoint_dir=folder, learning_starts=0).learn(8)
+        buffer.action_space, model.replay_buffer = model.action_space, buffer
+        start = time.perf_counter()
+        model.learn(0, reset_num_timesteps=False)  # One checkpoint at its start, and one at its end.
+        writing = (time.perf_counter() - start) / 2
+        DQNPlus.resume(folder, atari_envs())
+        return {"write": writing, "read": time.perf_counter() - start - 4 * writing}
+
+
 TABLES = {
+    "checkpoint": Table("seconds", {"ours": checkpoint_seconds}, more_is_better=False, is_timed=False),
     "memory": Table("bytes a transition", {"SB3": sb3_game, "ours": our_games}, more_is_better=False, is_timed=False),
     "wraps": Table("MB for 100,000 transitions", {"ours": wraps_and_saving}, more_is_better=False, is_timed=False),
 }

@@ -38,7 +38,7 @@ def atari_envs(game: str = "MsPacman", n_envs: int = 1, **kwargs: Any) -> Any:
 
 
 def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> Any:
-    """A DQN of "stable_baselines3" or "sbx"; or ours with its additions "off" or "on"."""
+    """A DQN of "stable_baselines3", "sb3_contrib" or "sbx"; or ours with its additions "off" or "on"."""
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.envs import SimpleMultiObsEnv
 
@@ -62,4 +62,6 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
         return DQNPlus(env=env, **arguments | {"target_update_interval": None})
     if library == "sbx":  # Its default network is wider than SB3's.
         arguments.setdefault("policy_kwargs", {"net_arch": [64, 64]})
+    if library == "sb3_contrib":  # These two defaults differ from DQN's.
+        return import_module(library).QRDQN(env=env, learning_rate=1e-4, max_grad_norm=10, **arguments)
     return import_module(library).DQN(env=env, **arguments)

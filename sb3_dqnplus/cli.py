@@ -14,6 +14,7 @@ def _resume(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from sb3_dqnplus.zoo.reporting import report
 
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Some envs look for a display even to draw off screen.
     print(report(args.run_dirs, args.output))
 
 

@@ -1,9 +1,13 @@
 """The convolutional networks behind our policy aliases."""
 
+from collections.abc import Sequence
+
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+
+Convolution = tuple[int, int, int, int]
 
 
 def _image_shape(extractor: object, space: spaces.Space) -> tuple[int, ...]:
@@ -20,7 +24,7 @@ class ConvExtractor(BaseFeaturesExtractor):
     """
 
     def __init__(
-        self, observation_space: spaces.Space, convolutions: list[tuple[int, int, int, int]], features_dim: int | None
+        self, observation_space: spaces.Space, convolutions: Sequence[Convolution], features_dim: int | None
     ) -> None:
         channels, height, width = _image_shape(self, observation_space)
         layers: list[nn.Module] = []
@@ -60,8 +64,13 @@ class MsPacmanCNN(ConvExtractor):
 class SmallCNN(ConvExtractor):
     """The two convolutions of Mnih et al. (2013): a third of the Nature CNN's arithmetic."""
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int = 256) -> None:
-        super().__init__(observation_space, [(16, 8, 4, 0), (32, 4, 2, 0)], features_dim)
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        features_dim: int = 256,
+        convolutions: Sequence[Convolution] = ((16, 8, 4, 0), (32, 4, 2, 0)),
+    ) -> None:
+        super().__init__(observation_space, convolutions, features_dim)
 
 
 class Residual(nn.Module):

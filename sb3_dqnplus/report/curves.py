@@ -85,8 +85,11 @@ def training_curves(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def overestimation(runs: Sequence[Run]) -> Figure:
-    """The Q-values of recent actions beside the discounted returns that followed them."""
+def overestimation(runs: Sequence[Run], greedy: tuple[float, float] | None = None) -> Figure:
+    """The Q-values of recent actions beside the discounted returns that followed them.
+
+    :param greedy: The same two for the first run's agent when it does not explore, from `greedy_values`.
+    """
     groups = _groups([run for run in runs if run.training["predicted"].notna().any()])
     figure, panels = style.new_figure(max(len(groups), 1), 1, 0.6 + 2.8 * max(len(groups), 1))
     looks = {"predicted": (style.VERMILION, "--"), "obtained": (style.BLUE, "-")}
@@ -94,8 +97,14 @@ def overestimation(runs: Sequence[Run]) -> Figure:
         lines = [_draw_group(axes, members, partial(_smoothed, column), *look) for column, look in looks.items()]
         axes.set_title(name, fontsize="medium", parse_math=False)
         style.label(axes, STEPS, "Discounted return")
+    names = ["Predicted in training", "Obtained in training"]
+    if greedy and runs[0].group in groups:
+        end = runs[0].episodes["steps"].iloc[-1]
+        lines += panels[0].plot(end, greedy[0], "^", color=style.VERMILION, markersize=9, markeredgecolor="black")
+        lines += panels[0].plot(end, greedy[1], "o", color=style.BLUE, markersize=9, markeredgecolor="black")
+        names += ["Predicted in greedy play", "Obtained in greedy play"]
     if groups:
-        style.add_legend(figure, lines, ["Predicted by the network", "Obtained afterwards"])
+        style.add_legend(figure, lines, names, columns=2)
     return figure
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
@@ -98,7 +98,7 @@ class _Painter:
             frame.paste(moment.screen, (MARGIN, TOP))
         pictures = [part for part in moment.observation.values() if part.ndim in (2, 3) and part.size > MOST_LINES]
         if pictures:
-            frame.paste(_fitted(as_picture(pictures[0])), (lefts[-3], TOP))
+            frame.paste(ImageOps.expand(_fitted(as_picture(pictures[0])), 1, "gray"), (lefts[-3] - 1, TOP - 1))
         else:
             draw.text((lefts[-3], TOP), "\n".join([*_numbers(moment.observation)][:14]), "black")
         self._paint_bars(draw, moment.q_values, lefts[-2])
@@ -129,7 +129,8 @@ def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
     frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
     # With one palette, a frame need store only the pixels that changed.
     samples = np.vstack([np.asarray(frame) for frame in frames[:: max(len(frames) // 12, 1)]])
-    palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
+    palette = Image.fromarray(samples).quantize(127, Image.Quantize.MAXCOVERAGE)
+    palette.putpalette([255, 255, 255, *(palette.getpalette() or [])[: 3 * 127]])
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     milliseconds = 250 if len(frames) < 80 else 80
     first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from sb3_dqnplus.report import curves, lake
 from sb3_dqnplus.report.episode import episode_gif
+from sb3_dqnplus.report.greedy_values import greedy_values
 from sb3_dqnplus.report.preprocessing import preprocessing_steps
 from sb3_dqnplus.report.runs import Run
 
@@ -30,7 +31,7 @@ def _png(name: str, title: str, caption: str, draw: Callable[..., Figure], *args
     return Section(f"{name}.png", title, caption, lambda path: draw(*args).savefig(path))
 
 
-def _training_sections(runs: Sequence[Run]) -> Iterator[Section]:
+def _training_sections(runs: Sequence[Run], play: Callable[[], tuple[float, float] | None]) -> Iterator[Section]:
     caption = "Training episodes, exploration included. A band spans the worst and best of runs with equal settings."
     yield _png("learning", "Learning curves", caption, curves.learning_curves, runs)
     if logged := [run for run in runs if len(run.training)]:
@@ -38,10 +39,10 @@ def _training_sections(runs: Sequence[Run]) -> Iterator[Section]:
         yield _png("training", "Inside the updates", caption, curves.training_curves, logged)
     if any(run.training["predicted"].notna().any() for run in runs):
         caption = (
-            "The Q-values of recent actions, and the discounted rewards that followed, as clipped or scaled for "
-            "learning. A gap that remains once exploration is low is overestimation."
+            "The Q-values of the actions taken, and the discounted rewards that followed, as clipped or scaled for "
+            "learning. Exploring lowers what training obtains, so overestimation is the gap in greedy play."
         )
-        yield _png("values", "Predicted and obtained value", caption, curves.overestimation, runs)
+        yield _png("values", "Predicted and obtained value", caption, lambda: curves.overestimation(runs, play()))
 
 
 def _agent_sections(run: Run, model: Any, env: Any) -> Iterator[Section]:
@@ -79,7 +80,12 @@ def write_report(
         raise ValueError("To show an agent, pass both `model` and an `env` for it to play.")
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    sections = [*_training_sections(runs), *(_agent_sections(runs[0], model, env) if model else ())]
+
+    def play() -> tuple[float, float] | None:
+        # An env that is only played gives no normalized rewards to compare with.
+        return greedy_values(model, env) if model and not model._learns_scaled_rewards else None
+
+    sections = [*_training_sections(runs, play), *(_agent_sections(runs[0], model, env) if model else ())]
     sources = []
     for section in (progress := tqdm(sections, leave=False, disable=None)):
         progress.set_description(section.title)

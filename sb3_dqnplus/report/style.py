@@ -31,8 +31,8 @@ def label(axes: Any, x: str, y: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def add_legend(figure: Figure, handles: list[Any], names: list[str]) -> None:
-    columns = max(1, min(len(names), 90 // (max(map(len, names)) + 8)))
+def add_legend(figure: Figure, handles: list[Any], names: list[str], columns: int | None = None) -> None:
+    columns = columns or max(1, min(len(names), 90 // (max(map(len, names)) + 8)))
     legend = figure.legend(handles, names, loc="outside upper center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # A run's name may hold dollar signs.

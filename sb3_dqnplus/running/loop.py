@@ -38,6 +38,7 @@ class ContinuingDQN(DQN):
     # Of a rollout that was stopped part way: its steps over all envs, and its episodes.
     _rollout_so_far = (0, 0)
     _masks: np.ndarray | None = None
+    _learns_scaled_rewards = False
 
     @contextmanager
     def _attributes_set_to(self, **values: Any) -> Iterator[None]:
@@ -92,6 +93,7 @@ class ContinuingDQN(DQN):
                 f"{type(buffer).__name__} cannot keep the env's action masks. Pass `use_masking=False`, "
                 "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
             )
+        self._learns_scaled_rewards = normalizer is not None and normalizer.norm_reward
         reach.visit_all(self.env, reach.keep_endings, is_masked)
 
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.

@@ -31,6 +31,8 @@ def adopt(manager: ExperimentManager) -> None:
     # Without `-conf`, the zoo looks among its own recipes.
     if config in config_places(Path(str(files("rl_zoo3")))) and not config.exists():
         manager.config = CONFIG
+    elif not config.exists() and (shipped := Path(CONFIG).with_name(config.name)).is_file() and not config.parent.name:
+        manager.config = str(shipped)  # `-conf rainbow.yml` works from any folder.
     # A run may be resumed from another folder.
     manager.tensorboard_log = manager.tensorboard_log and os.path.abspath(manager.tensorboard_log)
 

@@ -29,6 +29,15 @@ def test_every_recipe_trains(entry, tmp_path):
     assert model._n_updates > 0
 
 
+@pytest.mark.parametrize("config", ["rainbow.yml", "data_efficient_rainbow.yml"])
+def test_the_rainbow_configs_are_found_by_name_and_train(config, tmp_path):
+    brief = {"learning_starts": 60, "batch_size": 4}
+    experiment = manager("ALE/Pong-v5", tmp_path, config=config, n_timesteps=70, hyperparams=brief)
+    model, _ = experiment.setup_experiment()
+    experiment.learn(model)
+    assert (model.head, model.noisy, model.exploration_rate, model._n_updates > 0) == ("categorical", True, 0, True)
+
+
 def test_other_configs_are_left_alone(tmp_path):
     assert manager("CartPole-v1", tmp_path, config="hyperparams/dqnplus.yml").config == "hyperparams/dqnplus.yml"
     assert Path(manager("CartPole-v1", tmp_path, algo="dqn").config).parts[-3:] == ("rl_zoo3", "hyperparams", "dqn.yml")

@@ -1,0 +1,29 @@
+"""What an agent expects of its own greedy play, and what that play brings."""
+
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from sb3_dqnplus.running.masks import carrying_masks
+
+
+def greedy_values(model: Any, env: Any, n_steps: int = 3000) -> tuple[float, float]:
+    """The mean Q-value of the actions taken, and the mean discounted return after them.
+
+    A return that was cut short, by a time limit or by `n_steps`, is completed by the last Q-value before the cut.
+    """
+    envs, steps = carrying_masks(model._wrap_env(env)), []
+    observations, clip = envs.reset(), model.reward_clip or np.inf
+    for _ in tqdm(range(n_steps), "Playing greedily", leave=False, disable=None):
+        actions = model.predict(observations, deterministic=True)[0]
+        q_value = model.q_values(observations)[0, actions[0] - model.action_space.start]
+        observations, rewards, dones, infos = envs.step(actions)
+        steps.append((q_value, np.clip(rewards[0], -clip, clip), dones[0], infos[0].get("TimeLimit.truncated")))
+    returns: list[float] = []
+    for q_value, reward, done, timed_out in reversed(steps):
+        if timed_out or not (done or returns):
+            returns.append(q_value)
+        else:
+            returns.append(reward if done else reward + model.gamma * returns[-1])
+    return float(np.mean([step[0] for step in steps])), float(np.mean(returns))

@@ -1,0 +1,121 @@
+"""The zoo's scripts, called in this process: resuming, masks and tuning."""
+
+import shlex
+import sys
+
+import gymnasium as gym
+import numpy as np
+import optuna
+import pandas as pd
+import pytest
+import yaml
+from rl_zoo3.enjoy import enjoy
+from rl_zoo3.train import train
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import load_results
+
+from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.cli import main
+from sb3_dqnplus.zoo import search_space
+from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
+
+gym.register("Rota-v0", Rota)
+
+
+def zoo(options, script=train):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["zoo", "--algo", "dqnplus", *shlex.split(options)])
+        script()
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Crash(BaseCallback):
+    step = None
+
+    def _on_step(self):
+        if self.num_timesteps == self.step:
+            raise MemoryError
+        return True
+
+
+@pytest.mark.parametrize("folder", [{}, {"checkpoint_dir": "elsewhere"}])
+def test_resume_finishes_a_zoo_run_as_if_unbroken_and_continues_its_logs(folder, tmp_path, monkeypatch):
+    recipe = {"policy": "MlpPolicy", "n_timesteps": "1.2e3", "n_envs": 2, "normalize": True}
+    recipe |= {"learning_rate": "1e-3", "checkpoint_interval": "4e2", "callback": f"{__name__}.Crash"}
+    options = "--env CartPole-v1 --seed 1 -conf recipe.yml --eval-freq 300 --eval-episodes 1 -tb boards"
+    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe}))
+    zoo(f"{options} -f whole")
+    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe | folder}))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
+        patch.setattr(Crash, "step", 750)
+        zoo(f"{options} -f broken")
+    (tmp_path / "recipe.yml").unlink()
+
+    whole, broken = (tmp_path / name / "dqnplus" / "CartPole-v1_1" for name in ("whole", "broken"))
+    monkeypatch.chdir(broken)
+    main(["resume", "."])
+    assert_same_weights(*(DQNPlus.load(run / "CartPole-v1") for run in (whole, broken)))
+    assert sorted(load_results(broken)["l"]) == sorted(load_results(whole)["l"])
+    pd.testing.assert_frame_equal(
+        *(pd.read_csv(run / "training.csv")[["steps", "epsilon", "predicted"]] for run in (whole, broken))
+    )
+    assert np.load(broken / "evaluations.npz")["timesteps"].tolist() == [300, 600, 900, 1200]
+    assert (broken / "CartPole-v1" / "vecnormalize.pkl").exists()
+    assert len(list(tmp_path.glob("boards/CartPole-v1/DQNPlus_2/events*"))) == 2
+
+
+def test_resume_says_what_is_missing(tmp_path):
+    zoo("--env CartPole-v1 -n 8")
+    for folder, message in [
+        ("nowhere", "There is no folder nowhere"),
+        ("logs", "not the folder of a zoo run, like .*CartPole-v1_1"),
+        ("logs/dqnplus/CartPole-v1_1", "checkpoint_interval:STEPS"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(["resume", folder])
+
+
+@pytest.mark.parametrize(("option", "n_updates"), [("", 100), ("--save-replay-buffer", 150)])
+def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates):
+    options = "--env CartPole-v1 -n 400 -params learning_starts:200"
+    zoo(f"{option} {options}")
+    zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
+    assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
+    assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
+
+
+def test_training_evaluation_and_enjoy_take_no_illegal_action(capsys):
+    zoo("--env Rota-v0 -n 200 --eval-freq 100 -params n_envs:2 normalize:True")
+    for mode in ("--stochastic", "--deterministic"):
+        zoo(f"--env Rota-v0 -f logs -n 70 --no-render {mode}", enjoy)
+    printed = capsys.readouterr().out
+    assert (printed.count("Eval num_timesteps"), printed.count("10 Episodes")) == (2, 2)
+
+
+def test_a_study_keeps_the_recipe_and_any_trial_can_be_repeated():
+    options = "--env CartPole-v1 -n 300 --storage study.log --study-name s --seed 4 --eval-episodes 2"
+    chosen = "-params learning_starts:100 batch_size:16 normalize:True checkpoint_interval:100"
+    zoo(f"{options} -optimize --n-trials 3 --n-evaluations 1 --optimization-log-path trials --no-optim-plots {chosen}")
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
+    for trial in optuna.load_study(study_name="s", storage=storage).trials:
+        assert (trial.state.name, trial.user_attrs["seed"], "batch_size" in trial.params) == ("COMPLETE", 4, False)
+        zoo(f"{options} --trial-id {trial.number} --eval-freq 300 -f again{trial.number} {chosen}")
+        tried = DQNPlus.load(f"trials/trial_{trial.number}/best_model")
+        assert (tried.policy.net_arch, tried.head) == ([128, 128], trial.params["head"])
+        assert_same_weights(tried, DQNPlus.load(f"again{trial.number}/dqnplus/CartPole-v1_1/best_model"))
+
+
+@pytest.mark.parametrize(("space", "policy"), [(VECTOR, "MlpPolicy"), (IMAGE, "SmallCnnPolicy")])
+def test_every_sampled_combination_trains(space, policy):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    for _ in range(20):
+        trial = study.ask()
+        trial.set_user_attr("fixed", search_space.fixed_names({"policy": policy}, ["batch_size"], space is IMAGE))
+        assert small_model(Noise(space), policy, **search_space.sample(trial)).learn(20)._n_updates == 1
+    searched = {name for trial in study.trials for name in trial.params}
+    assert searched > {"double_q", "dueling", "n_steps", "prioritized", "tau", "head", "noisy", "munchausen"}
+    assert ("random_shift" in searched) == (space is IMAGE)
