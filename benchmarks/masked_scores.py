@@ -1,7 +1,10 @@
 """DQNPlus and MaskablePPO, on sb3-contrib's InvalidActionEnvDiscrete, whose best return is 100.
 
-Both keep their defaults, but for the gamma of 0.4 that sb3-contrib's own example uses.
+All have the gamma of 0.4 that sb3-contrib's own example uses.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import gymnasium as gym
 from sb3_contrib import MaskablePPO
@@ -12,6 +15,9 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_dqnplus import DQNPlus
 
 ROLLOUT = 2048  # MaskablePPO collects whole rollouts, so steps are equal only at multiples of this.
+# No action changes the next state, so all that counts is to try each one, and to remember it from one try.
+EXPLORING = {"exploration_final_eps": 1, "n_steps": 1, "learning_rate": 3e-3, "train_freq": 1}
+CONTENDERS = {"MaskablePPO": MaskablePPO, "DQNPlus": DQNPlus, "DQNPlus, exploring": partial(DQNPlus, **EXPLORING)}
 
 
 class Strict(gym.Wrapper):
@@ -21,16 +27,14 @@ class Strict(gym.Wrapper):
         return super().step(action)
 
 
-def score(algorithm: type, n_actions: int, n_illegal: int, n_steps: int, seed: int) -> float:
+def score(algorithm: Callable, n_actions: int, n_illegal: int, n_steps: int, seed: int) -> float:
     env = Monitor(Strict(InvalidActionEnvDiscrete(n_actions, n_invalid_actions=n_illegal)))
     return evaluate_policy(algorithm("MlpPolicy", env, seed=seed, gamma=0.4).learn(n_steps), env, 20)[0]
 
 
 if __name__ == "__main__":
-    for n_actions, n_illegal in [(20, 10), (80, 60)]:
-        for n_steps in (ROLLOUT, 3 * ROLLOUT, 10 * ROLLOUT):
-            for algorithm in (MaskablePPO, DQNPlus):
-                scores = [round(score(algorithm, n_actions, n_illegal, n_steps, seed)) for seed in (1, 2, 3)]
-                print(
-                    f"{n_illegal} of {n_actions} illegal, {n_steps} steps, {algorithm.__name__}: {scores}", flush=True
-                )
+    for n_actions, n_illegal, n_rollouts in [(20, 10, 1), (20, 10, 2), (80, 60, 1), (80, 60, 3), (80, 60, 10)]:
+        for name, algorithm in CONTENDERS.items():
+            n_steps = n_rollouts * ROLLOUT
+            scores = [round(score(algorithm, n_actions, n_illegal, n_steps, seed)) for seed in range(1, 6)]
+            print(f"{n_illegal} of {n_actions} illegal, {n_steps} steps, {name}: {scores}", flush=True)

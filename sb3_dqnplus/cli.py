@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a model's Q-network as ONNX")
     export.add_argument("model", metavar="MODEL.zip")
     export.add_argument("output", metavar="OUT.onnx")
-    export.add_argument("--vec-normalize", metavar="FILE.pkl", help="statistics to build in; a zoo run's are found")
+    export.add_argument("--vec-normalize", metavar="FILE.pkl", help="statistics to build in, if not the model's own")
     export.set_defaults(run=_export)
     return parser
 

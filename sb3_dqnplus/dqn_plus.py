@@ -27,6 +27,7 @@ from sb3_dqnplus.networks.policies import ALIASES
 from sb3_dqnplus.parts import Observations
 from sb3_dqnplus.replay import foreign
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+from sb3_dqnplus.running import masks
 from sb3_dqnplus.running.checkpoints import Checkpointer
 from sb3_dqnplus.running.saving import SavingDQN
 from sb3_dqnplus.running.threads import ThreadBudget
@@ -271,7 +272,7 @@ class DQNPlus(SavingDQN):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Choose the best legal actions. Unless `deterministic`, explore as in training: by epsilon, and by noise."""
-        if action_masks is None and self.use_masking:
+        if action_masks is None:
             action_masks = getattr(observation, "action_masks", None)
         q_function = self._acting_learner().q_function
         if self.noisy and not deterministic:
@@ -307,8 +308,15 @@ class DQNPlus(SavingDQN):
         return actions, actions
 
     def _exploit(self) -> np.ndarray:
-        masking = {} if self._masks is None else {"action_masks": self._masks}  # A subclass may not take them.
-        return self.predict(self._last_obs, deterministic=True, **masking)[0]  # type: ignore[arg-type]
+        if self._masks is None:
+            return self.predict(self._last_obs, deterministic=True)[0]  # type: ignore[arg-type]
+        # A subclass's `predict` may take only SB3's arguments.
+        actions = self.predict(masks.attached(self._last_obs, self._masks), deterministic=True)[0]  # type: ignore[arg-type]
+        if not self._masks[np.arange(self.n_envs), actions - self.action_space.start].all():
+            raise ValueError(
+                f"{type(self).__name__}.predict chose an illegal action. Pass the observation on unchanged."
+            )
+        return actions
 
     # Learning
 

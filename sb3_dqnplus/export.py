@@ -16,20 +16,27 @@ from torch import nn
 
 from sb3_dqnplus import DQNPlus, files
 from sb3_dqnplus.parts import join, split, split_space
+from sb3_dqnplus.running.saving import scaling_of
+
+OUTPUTS = ["q_values", "actions"]
+
+
+def _input_name(key: str | None) -> str:
+    return "observations" if key is None else f"observed_{key}" if key in OUTPUTS else str(key)
 
 
 class GreedyNetwork(nn.Module):
-    """From observations as the env gives them, one input for each key, to Q-values and the best actions."""
+    """From observations of the model's space, one input for each key, to Q-values and the best actions."""
 
-    def __init__(self, model: DQNPlus, normalizer: VecNormalize | None) -> None:
+    def __init__(self, model: DQNPlus, scaling: dict[str, Any] | None) -> None:
         super().__init__()
         self.q_net = copy.deepcopy(model.q_net).cpu()
         self._keys, self._first_action = list(split_space(model.observation_space)), int(model.action_space.start)
         self._scaling = {}
-        if normalizer is not None and normalizer.norm_obs:
-            self._clip = float(normalizer.clip_obs)
-            for key, statistics in split(normalizer.obs_rms).items():
-                self._scaling[key] = th.tensor(statistics.mean), th.tensor(np.sqrt(statistics.var + normalizer.epsilon))
+        if scaling:
+            self._clip = float(scaling["clip_obs"])
+            for key, moments in split(scaling["obs_rms"]).items():
+                self._scaling[key] = th.tensor(moments.mean), th.tensor(np.sqrt(moments.var + scaling["epsilon"]))
 
     def forward(self, inputs: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor]:
         parts = dict(zip(self._keys, inputs, strict=True))
@@ -42,14 +49,13 @@ class GreedyNetwork(nn.Module):
 def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | None = None) -> None:
     """Write one file, with a free batch size and the outputs "q_values" and "actions".
 
-    :param normalizer: Its statistics are built in. By default, it is that of the model's env, if there is one.
+    :param normalizer: Its statistics are built in. By default, those that the model learned with are.
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError('Exporting needs the `export` extra: pip install "sb3_dqnplus[export]"')
-    if normalizer is None:
-        normalizer = model.get_vec_normalize_env()
     if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != model.observation_space:
         raise ValueError(f"The VecNormalize statistics are not those of {model.observation_space}.")
+    scaling = model._observation_scaling() if normalizer is None else scaling_of(normalizer)
     spaces: Any = split_space(model.observation_space)
     # A batch of one would be taken for a fixed size.
     examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in spaces.values()]
@@ -62,11 +68,11 @@ def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | N
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They speak of torch's own internals.
             th.onnx.export(
-                GreedyNetwork(model, normalizer).eval(),
+                GreedyNetwork(model, scaling).eval(),
                 (examples,),
                 path,
-                input_names=["observations" if key is None else str(key) for key in spaces],
-                output_names=["q_values", "actions"],
+                input_names=list(map(_input_name, spaces)),
+                output_names=OUTPUTS,
                 dynamic_shapes=([{0: batch}] * len(examples),),
                 dynamo=True,
                 external_data=False,
@@ -81,12 +87,17 @@ def export_file(model_path: str, path: str, normalizer_path: str | Path | None =
     source = files.located(model_path, "zip")
     if Path(path).suffix.lower() == ".zip" or Path(path).resolve() == source.resolve():
         raise ValueError(f"The output must not be a model's name, like {path}: give MODEL.zip, then OUT.onnx.")
-    model, normalizer = DQNPlus.load(source, device="cpu"), None
-    # The zoo keeps them with the run's settings.
-    beside = [path.with_name("vecnormalize.pkl") for path in source.parent.glob("*/args.yml")]
-    if normalizer_path := normalizer_path or next(filter(Path.exists, beside), None):
+    model, normalizer = DQNPlus._load_to_play(source), None
+    if not normalizer_path and not model._observation_scaling():
+        # A model of SB3's DQN holds no statistics, but the zoo keeps them with its run's settings.
+        beside = [args.with_name("vecnormalize.pkl") for args in source.parent.glob("*/args.yml")]
+        normalizer_path = next(filter(Path.exists, beside), None)
+    if normalizer_path:
         with files.reading(normalizer_path, "VecNormalize"), open(normalizer_path, "rb") as file:
             if not isinstance(normalizer := pickle.load(file), VecNormalize):
                 raise TypeError(f"it holds a {type(normalizer).__name__}")
     export(model, path, normalizer)
-    return f"Wrote {path}" + (f", with the statistics of {normalizer_path} built in" if normalizer_path else "")
+    parts = split_space(model.observation_space).items()
+    inputs = [f"  {_input_name(key)}: {part.dtype}, a batch of shape {part.shape}" for key, part in parts]
+    is_scaled = scaling_of(normalizer) or model._observation_scaling()
+    return "\n".join([f"Wrote {path}{', with VecNormalize built in' * bool(is_scaled)}. Its inputs:", *inputs])

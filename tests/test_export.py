@@ -32,10 +32,15 @@ def test_onnxruntime_gives_the_q_values_at_any_batch_size(policy, space, kwargs,
         assert actions.tolist() == q_values.argmax(axis=1).tolist()
 
 
-def test_normalization_and_the_first_action_are_built_in(tmp_path):
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_normalization_and_the_first_action_are_built_in(is_saved, tmp_path):
     envs = VecNormalize(make_vec_env(lambda: Counter(start=5)), clip_obs=2)
     model = small_model(envs).learn(40)
-    export(model, tmp_path / "out.onnx")
+    if is_saved:
+        model.save(tmp_path / "model")
+        main(["export", str(tmp_path / "model"), str(tmp_path / "out.onnx")])
+    else:
+        export(model, tmp_path / "out.onnx")
     raw = np.float32([[0], [17], [1000]])
     q_values, actions = onnxruntime.InferenceSession(tmp_path / "out.onnx").run(None, {"observations": raw})
     np.testing.assert_allclose(q_values, model.q_values(envs.normalize_obs(raw)), atol=1e-5)

@@ -2,8 +2,7 @@
 
 import warnings
 
-# Of the support's width, lost by the average target. Bootstrapping compounds it over the whole horizon.
-MOST_CUT_OFF = 0.005
+MOST_CUT_OFF = 0.03  # Of the support's width.
 SMOOTHING = 0.01
 
 

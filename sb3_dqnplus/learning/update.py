@@ -137,7 +137,8 @@ class Update:
             rewards = self._rule.rewards(
                 batch, lambda: head.q_values(outputs if chooser is online else chooser(before, bf16)), masks
             )
-            wanted = future._replace(returns=rewards + (1 - batch.dones) * batch.discounts * future.returns)
+            carried = (1 - batch.dones) * batch.discounts
+            wanted = future._replace(returns=rewards + carried * future.returns)
 
         taken = take(outputs, batch.actions)
         fit = head.fit(taken, wanted, fractions, self._switches.loss)
@@ -145,7 +146,8 @@ class Update:
         td_errors = (wanted.mean() - q_values).abs()
         means = {"loss": (batch.weights * fit.losses).mean(), "mean_q": q_values.mean(), "td_error": td_errors.mean()}
         if fit.cut_off is not None:
-            means["cut_off"] = fit.cut_off.mean()
+            # What each bootstrap cuts off adds up over the horizon.
+            means["cut_off"] = (fit.cut_off / (1 - carried).clamp(min=0.01)).mean()
         return means, td_errors if fit.priorities is None else fit.priorities
 
     def _augmented(self, observations: Any) -> Any:

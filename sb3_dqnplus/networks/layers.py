@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch as th
 from torch import nn
@@ -59,9 +60,16 @@ def make_noisy(network: nn.Module, std: float) -> None:
 def add_layer_norm(network: nn.Module) -> None:
     """Normalize wherever a linear or convolutional layer is directly followed by an activation."""
     for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
-        for place in range(len(layers) - 1, 0, -1):
-            layer, is_activated = layers[place - 1], type(layers[place]).__module__ == nn.ReLU.__module__
-            if is_activated and isinstance(layer, nn.Linear):
-                layers.insert(place, nn.LayerNorm(layer.out_features))
-            elif is_activated and isinstance(layer, nn.Conv2d):
-                layers.insert(place, nn.GroupNorm(1, layer.out_channels))  # Over channels, height and width.
+        named: dict[str, Any] = {}
+        previous = None
+        for name, layer in layers._modules.items():
+            if type(layer).__module__ == nn.ReLU.__module__ and (norm := _norm_for(previous)):
+                named[f"norm_before_{name}"] = norm
+            named[name] = previous = layer
+        layers._modules = named
+
+
+def _norm_for(layer: nn.Module | None) -> nn.Module | None:
+    if isinstance(layer, nn.Conv2d):
+        return nn.GroupNorm(1, layer.out_channels)  # Over channels, height and width.
+    return nn.LayerNorm(layer.out_features) if isinstance(layer, nn.Linear) else None

@@ -123,7 +123,7 @@ class _Painter:
 
 def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
     """Play one greedy episode of `env`, which shows its game if it was made with `render_mode="rgb_array"`."""
-    envs = carrying_masks(model._wrap_env(env))
+    envs = carrying_masks(model._wrap_env(env), model.use_masking)
     moments = _play(model, envs)
     painter = _Painter(moments, _action_names(envs, int(model.action_space.n), int(model.action_space.start)))
     frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]

@@ -13,7 +13,7 @@ def greedy_values(model: Any, env: Any, n_steps: int = 3000) -> tuple[float, flo
 
     A return that was cut short, by a time limit or by `n_steps`, is completed by the last Q-value before the cut.
     """
-    envs, steps = carrying_masks(model._wrap_env(env)), []
+    envs, steps = carrying_masks(model._wrap_env(env), model.use_masking), []
     observations, clip = envs.reset(), model.reward_clip or np.inf
     for _ in tqdm(range(n_steps), "Playing greedily", leave=False, disable=None):
         actions = model.predict(observations, deterministic=True)[0]

@@ -19,6 +19,10 @@ class CheckpointFolder:
         self.file = self.path / FILE_NAME
         self._ours: tuple | None = None
 
+    def __reduce__(self) -> tuple:
+        """The copy of a model is another run, and the checkpoint is not its own."""
+        return CheckpointFolder, (self.path,)
+
     def _stamp(self) -> tuple | None:
         status = self.file.stat() if self.file.exists() else None
         return status and (status.st_ino, status.st_mtime_ns, status.st_size)

@@ -4,6 +4,7 @@ import sys
 import warnings
 from typing import Any
 
+import cloudpickle
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 DEFAULT_INTERVAL = 100_000
 # A saved model leaves these out, as loading it starts a run of its own.
 RUN_ATTRIBUTES = ("checkpoint_interval", "_rng", "_play_rng", "_pinned_threads")
+SCHEDULES = ("lr_schedule", "exploration_schedule")
 NORMALIZER_STATISTICS = ("obs_rms", "ret_rms")
 
 
@@ -54,6 +56,9 @@ class Checkpointer(BaseCallback):
             run = {
                 "format_version": FORMAT_VERSION,
                 "attributes": {name: getattr(model, name) for name in RUN_ATTRIBUTES},
+                # `load` would build these anew from the arguments, and a user may have changed them since.
+                "schedules": cloudpickle.dumps({name: getattr(model, name) for name in SCHEDULES}),
+                "trainable": [weight.requires_grad for weight in model.policy.parameters()],
                 "learn_kwargs": self._learn_kwargs,
                 "n_envs": model.n_envs,
                 "envs": env_state.capture(model.env),
@@ -86,6 +91,9 @@ def restore(model: Any, folder: CheckpointFolder) -> dict[str, Any]:
         raise ValueError(f"`env` must {has} VecNormalize, like that of the run in {folder.path}.")
 
     vars(model).update(run["attributes"], checkpoint_dir=str(folder.path), _checkpoints=folder)
+    vars(model).update(cloudpickle.loads(run["schedules"]))
+    for weight, is_trainable in zip(model.policy.parameters(), run["trainable"], strict=True):
+        weight.requires_grad_(is_trainable)
     if normalizer is not None:
         vars(normalizer).update({name: value for name, value in run["normalizer"].items() if value is not None})
     reason = env_state.restore(model.env, run["envs"])

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_dqnplus.arguments import checked_masks
+from sb3_dqnplus.arguments import checked_masks, clean
 from sb3_dqnplus.running import reach
 
 
@@ -47,21 +47,24 @@ class _DictWithMasks(dict):
     action_masks: np.ndarray | None = None
 
 
+def attached(observations: Any, masks: np.ndarray) -> VecEnvObs:
+    """The same observations, in which `predict` will find `masks`."""
+    carrier = _DictWithMasks(observations) if isinstance(observations, dict) else observations.view(_ArrayWithMasks)
+    carrier.action_masks = masks
+    return carrier
+
+
 class VecCarryMasks(VecEnvWrapper):
-    """Attaches the masks to the observations, where `predict` finds them. For callers that know nothing of masks."""
+    """Attaches the masks to the observations, for callers of `predict` that know nothing of masks."""
 
     def reset(self) -> VecEnvObs:
-        return self._with_masks(self.venv.reset())
+        return attached(self.venv.reset(), current(self.venv))
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        return self._with_masks(observations), rewards, dones, infos
-
-    def _with_masks(self, observations: Any) -> VecEnvObs:
-        carrier = _DictWithMasks(observations) if isinstance(observations, dict) else observations.view(_ArrayWithMasks)
-        carrier.action_masks = current(self.venv)
-        return carrier
+        return attached(observations, current(self.venv)), rewards, dones, infos
 
 
-def carrying_masks(envs: VecEnv) -> VecEnv:
-    return VecCarryMasks(envs) if not isinstance(envs, VecCarryMasks) and has_masks(envs) else envs
+def carrying_masks(envs: VecEnv, use_masking: Any) -> VecEnv:
+    is_needed = clean("use_masking", use_masking) and not isinstance(envs, VecCarryMasks) and has_masks(envs)
+    return VecCarryMasks(envs) if is_needed else envs

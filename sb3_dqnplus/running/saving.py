@@ -11,6 +11,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import files, generators
@@ -25,6 +26,12 @@ from sb3_dqnplus.running.loop import ContinuingDQN
 Self = TypeVar("Self", bound="SavingDQN")
 
 FORMAT_VERSION = 2
+
+
+def scaling_of(normalizer: VecNormalize | None) -> dict[str, Any] | None:
+    if normalizer is None or not normalizer.norm_obs:
+        return None
+    return {name: getattr(normalizer, name) for name in ("obs_rms", "clip_obs", "epsilon", "norm_obs_keys")}
 
 
 def _require_same_design(saved: dict[str, Any], overrides: dict[str, Any], path: files.Source) -> None:
@@ -58,6 +65,17 @@ class SavingDQN(ContinuingDQN):
     _checkpoints: CheckpointFolder | None = None
     _pinned_threads: int | None = None
     _owes_seeding = False
+    _saved_scaling: dict[str, Any] | None = None
+
+    def _observation_scaling(self) -> dict[str, Any] | None:
+        """The attributes by which VecNormalize scales observations: in the env, or without one, when last saved."""
+        if self.env is None:
+            return self._saved_scaling
+        return scaling_of(self._vec_normalize_env)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self._saved_scaling = self._observation_scaling()
+        super().save(*args, **kwargs)
 
     def _checkpoint_folder(self) -> CheckpointFolder:
         assert self.checkpoint_dir is not None
@@ -105,6 +123,11 @@ class SavingDQN(ContinuingDQN):
         elif kwargs.get("target_update_interval") and model._tau_is_default:
             model.tau = 1.0
         return model
+
+    @classmethod
+    def _load_to_play(cls: type[Self], path: files.Source) -> Self:
+        """Some buffers, such as HER's, cannot be built without an env."""
+        return cls.load(path, device="cpu", replay_buffer_class=None, replay_buffer_kwargs={})
 
     def save_replay_buffer(self, path: files.Source) -> None:
         if not isinstance(path, str | Path):

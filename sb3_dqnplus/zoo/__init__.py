@@ -36,7 +36,8 @@ def register_algorithm() -> None:
     def create_test_env(env_id: str, n_envs: int = 1, stats_path: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """`enjoy` and `record_video` pass no masks to `predict`, so the observations must bring them."""
         envs = zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
-        return carrying_masks(envs) if ALGO in Path(stats_path or "").parts[-3:] else envs
+        is_ours = ALGO in Path(stats_path or "").parts[-3:]
+        return carrying_masks(envs, is_ours and kwargs.get("hyperparams", {}).get("use_masking", True))
 
     rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
 

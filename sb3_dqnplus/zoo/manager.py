@@ -1,6 +1,7 @@
 """What the zoo's ExperimentManager does differently for our algorithm."""
 
 import os
+import sys
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.save_util import is_json_serializable
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.arguments import clean, count
@@ -38,13 +41,11 @@ def adopt(manager: ExperimentManager) -> None:
 
 
 class Manager(ExperimentManager):
+    _use_masking = True
+
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.trial_id is not None:
-            if not (self.storage and self.study_name):
-                raise ValueError("`--trial-id` needs the `--storage` and `--study-name` of its study.")
-            # The zoo itself takes trial 0 for no trial.
-            trial = self.load_trial(self.storage, self.study_name, self.trial_id)
-            self.custom_hyperparams, self.trial_id = trial | (self.custom_hyperparams or {}), None
+            self._repeat_trial(self.trial_id)
         hyperparams, saved = super().read_hyperparameters()
         # The zoo reads these itself, and YAML's `1e5` is text.
         for name in hyperparams.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
@@ -62,6 +63,27 @@ class Manager(ExperimentManager):
             hyperparams["checkpoint_dir"] = self.save_path
         return hyperparams, saved
 
+    def _repeat_trial(self, number: int) -> None:
+        """Take its arguments and seed, unless others are given. The zoo itself would take trial 0 for no trial."""
+        if not (self.storage and self.study_name):
+            raise ValueError("`--trial-id` needs the `--storage` and `--study-name` of its study.")
+        storage: Any = self.storage
+        if storage.endswith(".log"):
+            storage = JournalStorage(JournalFileBackend(storage))
+        trials = optuna.load_study(study_name=self.study_name, storage=storage).trials
+        if number not in range(len(trials)):
+            raise ValueError(f"`--trial-id` must be from 0 to {len(trials) - 1}, not {number}.")
+        notes, arguments = trials[number].user_attrs, search_space.as_arguments(trials[number].params)
+        self.custom_hyperparams = notes["chosen"] | arguments | (self.custom_hyperparams or {})
+        self.trial_id = None
+        if not any(option.startswith("--see") for option in sys.argv):  # By now the zoo has drawn one of its own.
+            self.seed = self.args.seed = notes["seed"]
+            print(f"Using the seed of trial {number}: {self.seed}")
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        self._use_masking = hyperparams.get("use_masking", True)
+        return super()._preprocess_hyperparams(hyperparams)
+
     def create_callbacks(self) -> None:
         super().create_callbacks()
         self.callbacks.append(TrainingLog(self.save_path))
@@ -70,7 +92,7 @@ class Manager(ExperimentManager):
         envs = super().create_envs(n_envs, eval_env, no_log)
         self._has_images = bool(image_keys(envs.observation_space))
         # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.
-        return carrying_masks(envs)
+        return carrying_masks(envs, self._use_masking)
 
     def hyperparameters_optimization(self) -> None:
         # The zoo leaves trials unseeded, and then none could be repeated.
@@ -84,6 +106,7 @@ class Manager(ExperimentManager):
     def objective(self, trial: optuna.Trial) -> float:
         trial.set_user_attr("seed", self.seed)
         chosen = self.custom_hyperparams or {}
+        trial.set_user_attr("chosen", {name: value for name, value in chosen.items() if is_json_serializable(value)})
         trial.set_user_attr("fixed", search_space.fixed_names(self._hyperparams, chosen, self._has_images))
         if self.normalize and "gamma" in (arguments := search_space.sample(trial)):
             self.normalize_kwargs["gamma"] = arguments["gamma"]  # As the zoo does outside a study.

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-
 from sb3_dqnplus.report.page import write_report
 from sb3_dqnplus.report.runs import read_run
 from sb3_dqnplus.zoo import ALGO
@@ -56,12 +54,14 @@ def report(paths: Sequence[str | os.PathLike], output: str | os.PathLike | None 
     try:
         if folders[0].args["algo"] not in (ALGO, "dqn"):
             raise ValueError(f"{runs[0].name} is a run of {folders[0].args['algo']}.")
-        (source, model), env = folders[0].latest_model(), folders[0].make_env()
+        source, model = folders[0].latest_model()
+        env = folders[0].make_env(model)
         if source.stem != folders[0].settings_path.name:
             notes.append(
-                f"The run has no final model, so the agent shown is {source.name}, from step {model.num_timesteps:,}."
+                f"The run has not finished, so the agent shown is {source.name}, from step {model.num_timesteps:,}."
             )
-    except (OSError, ValueError, ImportError, gym.error.Error) as error:
+    except Exception as error:  # Building the env runs the user's code, and the curves are still worth a page.
+        model = env = None
         notes.append(f"No agent is shown: {error}")
     print(*notes, sep="\n", end="\n" * bool(notes), file=sys.stderr)
     return write_report(runs, output or folders[0].path, model, env, settings, notes)

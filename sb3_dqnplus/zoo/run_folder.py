@@ -10,11 +10,10 @@ from typing import Any
 
 import yaml
 from rl_zoo3 import utils as zoo
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.running.checkpoint_folder import FILE_NAME
-from sb3_dqnplus.running.masks import carrying_masks
 
 
 class RunFolder:
@@ -60,23 +59,25 @@ class RunFolder:
             importlib.import_module(package)
 
     def latest_model(self) -> tuple[Path, DQNPlus]:
-        """The final model, or else the newest that the run has saved."""
+        """The final model or the checkpoint, whichever is further on; or else the newest that the run has saved."""
         final = self.path / f"{self.settings_path.name}.zip"
         saved = [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path.is_file()]
         if not saved:
             raise FileNotFoundError(f"{self.path} holds no saved model yet.")
-        path = final if final in saved else max(saved, key=os.path.getmtime)
         self.register_envs()
-        return path, DQNPlus.load(path, device="cpu")
+        # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
+        paths = [path for path in (final, self.checkpoint) if path in saved] or [max(saved, key=os.path.getmtime)]
+        return max(((path, DQNPlus._load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
 
-    def make_env(self) -> VecEnv:
+    def make_env(self, model: DQNPlus) -> VecEnv:
         """One env as `enjoy` builds it, rendering off screen if it can."""
-        self.register_envs()
+        scaling = model._observation_scaling()
         with redirect_stdout(io.StringIO()):
             hyperparams, stats_path = zoo.get_saved_hyperparams(str(self.settings_path), test_mode=True)
             hyperparams["frame_stack"] = hyperparams.get("frame_stack") or 0
-            if hyperparams["normalize"] and not hyperparams["normalize_kwargs"].get("norm_obs", True):
-                hyperparams["normalize"] = False  # A running run may not have saved its statistics.
+            # A run that is still going may have written no file of statistics.
+            if scaling or not hyperparams.get("normalize_kwargs", {}).get("norm_obs", True):
+                hyperparams["normalize"] = False
             env_kwargs = self.args["env_kwargs"] or hyperparams.get("env_kwargs") or {}
 
             def make(**kwargs: Any) -> VecEnv:
@@ -89,7 +90,11 @@ class RunFolder:
                     env_kwargs=kwargs,
                 )
 
-            try:
-                return carrying_masks(make(**env_kwargs | {"render_mode": "rgb_array"}))
-            except TypeError:  # It takes no `render_mode`.
-                return carrying_masks(make(**env_kwargs))
+            envs = make(**env_kwargs | {"render_mode": None} if "render_mode" in env_kwargs else env_kwargs)
+            if "rgb_array" in envs.unwrapped.metadata.get("render_modes", ()):
+                envs.close()
+                envs = make(**env_kwargs | {"render_mode": "rgb_array"})
+        if scaling:
+            envs = VecNormalize(model._wrap_env(envs), False, norm_reward=False, norm_obs_keys=scaling["norm_obs_keys"])
+            vars(envs).update(scaling)
+        return envs

@@ -5,6 +5,7 @@ from typing import Any
 
 import optuna
 
+from sb3_dqnplus.arguments import clean
 from sb3_dqnplus.networks.policies import COUNTERPARTS, DQNPlusPolicy
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 
@@ -20,6 +21,10 @@ def fixed_names(recipe: dict[str, Any], chosen: Iterable[str], has_images: bool)
         fixed |= {"n_steps", "prioritized"}
     if isinstance(policy, type) and not issubclass(COUNTERPARTS.get(policy, policy), DQNPlusPolicy):
         fixed |= {"dueling", "head", "noisy", "layer_norm"}
+    if "noisy" in fixed and clean("noisy", recipe.get("noisy", False)):
+        fixed |= {"exploration_fraction", "exploration_final_eps"}
+    if "head" in fixed and clean("head", recipe.get("head", "scalar")) != "scalar":
+        fixed.add("loss")
     if "target_update_interval" in fixed:
         fixed.add("tau")
     if fixed & {"n_atoms", "support"} or ("gamma" in fixed and float(recipe["gamma"]) == 1):

@@ -81,8 +81,18 @@ def test_distributions_are_ascending_and_their_means_are_the_q_values(head):
 def test_the_default_support_holds_every_return_of_bounded_rewards(kwargs, highest, recwarn):
     model = small_model(Counter(), head="categorical", **kwargs).learn(400)
     assert model.support == (-highest, highest)
-    assert model.logger.name_to_value["train/cut_off"] < 1e-4
+    assert model.logger.name_to_value["train/cut_off"] < 1e-3
     assert not recwarn
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_rewards_just_too_large_for_the_default_support_are_reported(n_steps):
+    model = small_model(Counter(reward=1.3), head="categorical", n_steps=n_steps, dueling=False, learning_rate=0)
+    model.q_net_target.q_net[-1].bias.data.view(2, -1)[:, -1] = 100
+    model.tau = 1e-9
+    with pytest.warns(RuntimeWarning, match="beyond `support"):
+        model.learn(400)
+    assert model.logger.name_to_value["train/cut_off"] == pytest.approx(30, rel=0.01)
 
 
 @pytest.mark.parametrize("reward", [5, -5])

@@ -1,10 +1,12 @@
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import torch as th
 from torch import nn
 
 from sb3_dqnplus.learning.augmentation import shifted
-from sb3_dqnplus.networks.layers import NoisyLinear, noise_on
+from sb3_dqnplus.networks.layers import NoisyLinear, add_layer_norm, noise_on
 from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Noise, everything, flat, small_model
 
 
@@ -56,6 +58,13 @@ def test_every_network_takes_layer_norm_noise_and_shifts(policy, space, n_norms,
     for observation in (space.sample(), space.sample()):
         expected = model.q_net(model.policy.obs_to_tensor(observation)[0])[0].tolist()
         assert model.q_values(observation) == pytest.approx(expected, abs=1e-4)
+
+
+def test_layer_norm_joins_layers_that_have_names():
+    layers = nn.Sequential(OrderedDict(first=nn.Linear(2, 3), bend=nn.Tanh(), last=nn.Linear(3, 1)))
+    add_layer_norm(layers)
+    assert [type(layer) for layer in layers] == [nn.Linear, nn.LayerNorm, nn.Tanh, nn.Linear]
+    assert layers.last is layers[-1]
 
 
 def test_a_shift_moves_all_channels_of_an_image_together_and_repeats_its_edges():

@@ -1,3 +1,4 @@
+import copy
 import errno
 import os
 import threading
@@ -17,7 +18,7 @@ from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.envs.atari import AtariFrames
 from sb3_dqnplus.envs.native_atari import NativeAtariVecEnv
 from sb3_dqnplus.running import checkpoints
-from tests.toys import Counter, Rota, assert_same_weights, everything, flat, small_model, stop_at
+from tests.toys import Counter, Rota, assert_same_weights, everything, flat, run_python, small_model, stop_at
 
 
 class Crash(Exception):
@@ -211,3 +212,77 @@ def test_an_image_run_keeps_one_number_of_threads(tmp_path, monkeypatch):
     seen = set()
     DQNPlus.resume(tmp_path, Counter(), lambda *_: seen.add(th.get_num_threads()) or True)
     assert seen == {3}
+
+
+def test_frozen_weights_and_replaced_schedules_are_kept(tmp_path):
+    def make(**kwargs):
+        model = small_model(Counter(), **kwargs)
+        model.q_net.q_net[0].requires_grad_(False)
+        model.exploration_schedule = lambda _: 0.5
+        return model
+
+    make(checkpoint_dir=tmp_path).learn(80, stop_at(40))
+    assert_same_weights(DQNPlus.resume(tmp_path, Counter(), device="cpu"), make().learn(80))
+
+
+def test_a_copy_of_a_model_cannot_write_over_its_checkpoint(tmp_path):
+    model = small_model(Counter(), checkpoint_dir=tmp_path).learn(4)
+    with pytest.raises(ValueError, match="checkpoint of another run"):
+        copy.deepcopy(model).learn(4)
+
+
+OWN_ENV = """
+import enum, sys
+import gymnasium as gym
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
+from sb3_dqnplus import DQNPlus
+
+Side = enum.Enum("Side", ["LEFT", "RIGHT"], start=0)
+
+class Clock:
+    time = 0
+    def tick(self):
+        self.time += 1
+
+class Own(gym.Env):
+    observation_space, action_space = gym.spaces.Discrete(5), gym.spaces.Discrete(2)
+    def __init__(self):
+        self.goal, self.clock, self.late = Side.RIGHT, Clock(), []
+        self.tick, self.scale = self.clock.tick, lambda reward: 2.0 * reward
+    def reset(self, seed=None, options=None):
+        return self.clock.time % 5, {}
+    def step(self, action):
+        self.tick()
+        return self.clock.time % 5, self.scale(Side(action) == self.goal), False, self.clock.time % 7 == 0, {}
+
+def envs(in_workers):
+    return make_vec_env(Own, vec_env_cls=SubprocVecEnv if in_workers else None)
+
+if __name__ == "__main__":
+    for in_workers in (False, True):
+        if sys.argv[1] == "resume":
+            model = DQNPlus.resume(str(in_workers), envs(in_workers))
+        else:
+            first = DQNPlus("MlpPolicy", envs(in_workers), seed=0, checkpoint_dir=str(in_workers))
+            first.learn(200, lambda *_: first.num_timesteps < 123)
+            model = DQNPlus("MlpPolicy", envs(False), seed=0).learn(200)
+        print(model.q_values(range(5)).tolist())
+"""
+
+
+def test_an_env_with_classes_and_methods_from_the_script_resumes_in_a_new_process(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_ENV)
+    assert run_python("own.py", "start", cwd=tmp_path) == run_python("own.py", "resume", cwd=tmp_path)
+
+
+def test_a_closure_over_an_envs_state_is_not_split_from_it(tmp_path):
+    def make_env():
+        env = Counter()
+        env.seen = seen = []
+        env.note = lambda value: seen.append(value)
+        return env
+
+    small_model(make_env(), checkpoint_dir=tmp_path).learn(8, stop_at(4))
+    with pytest.warns(UserWarning, match="its `note` is a closure over its state"):
+        DQNPlus.resume(tmp_path, make_env())

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
+from sb3_dqnplus import DQNPlus
 from tests.toys import VECTOR, Counter, Noise, Rota, everything, small_model
 
 
@@ -84,3 +85,17 @@ def test_saved_masks_are_kept_and_rows_without_masks_allow_everything(tmp_path):
     model = small_model(gym.Wrapper(env))
     model.load_replay_buffer(tmp_path / "buffer")
     assert everything(model.learn(4).replay_buffer).masks.sum(dim=1).tolist() == [4] * 4 + [2] * 8
+
+
+def test_a_subclass_with_sb3s_predict_keeps_to_the_masks():
+    class Passing(DQNPlus):
+        def predict(self, observation, state=None, episode_start=None, deterministic=False):
+            return super().predict(observation, state, episode_start, deterministic)
+
+    class Copying(DQNPlus):
+        def predict(self, observation, **kwargs):
+            return super().predict(np.array(observation), **kwargs)
+
+    assert small_model(Rota(), algorithm=Passing).learn(60).num_timesteps == 60
+    with pytest.raises(ValueError, match="chose an illegal action"):
+        small_model(Rota(), algorithm=Copying).learn(60)

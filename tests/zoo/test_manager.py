@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ import yaml
 from rl_zoo3.enjoy import enjoy
 from rl_zoo3.train import train
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import load_results
 
 from sb3_dqnplus import DQNPlus
@@ -19,7 +21,10 @@ from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
 from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
 
+HER = shlex.join(["policy:'MultiInputPolicy'", "replay_buffer_class:'HerReplayBuffer'"])
+
 gym.register("Rota-v0", Rota)
+gym.register("Bits-v0", BitFlippingEnv, kwargs={"n_bits": 4})
 
 
 def zoo(options, script=train):
@@ -96,14 +101,38 @@ def test_training_evaluation_and_enjoy_take_no_illegal_action(capsys):
     assert (printed.count("Eval num_timesteps"), printed.count("10 Episodes")) == (2, 2)
 
 
+def test_masking_can_be_turned_off_for_an_env_whose_masks_are_unusable(monkeypatch):
+    monkeypatch.setattr(Rota, "masks_at", staticmethod(lambda _: np.ones(4, bool)))
+    monkeypatch.setattr(Rota, "action_masks", lambda _: np.zeros(4, bool))
+    zoo("--env Rota-v0 -n 120 --eval-freq 100 -params use_masking:False")
+    zoo("--env Rota-v0 -f logs -n 7 --no-render", enjoy)
+    main(["report", "logs/dqnplus/Rota-v0_1"])
+    assert Path("logs/dqnplus/Rota-v0_1/episode.gif").exists()
+
+
+@pytest.mark.parametrize(
+    ("env_id", "params"),
+    [("Rota-v0", "normalize:True"), ("Bits-v0", HER)],
+)
+def test_an_unfinished_run_is_reported_from_its_checkpoint_alone(env_id, params):
+    zoo(f"--env {env_id} -n 120 -params checkpoint_interval:100 {params}")
+    run = Path(f"logs/dqnplus/{env_id}_1")
+    for final in (run / f"{env_id}.zip", run / env_id / "vecnormalize.pkl"):
+        final.unlink(missing_ok=True)
+    main(["report", str(run)])
+    assert (run / "episode.gif").exists()
+
+
 def test_a_study_keeps_the_recipe_and_any_trial_can_be_repeated():
-    options = "--env CartPole-v1 -n 300 --storage study.log --study-name s --seed 4 --eval-episodes 2"
+    options = "--env CartPole-v1 -n 300 --storage study.log --study-name s --eval-episodes 2"
     chosen = "-params learning_starts:100 batch_size:16 normalize:True checkpoint_interval:100"
-    zoo(f"{options} -optimize --n-trials 3 --n-evaluations 1 --optimization-log-path trials --no-optim-plots {chosen}")
+    zoo(
+        f"{options} --seed 4 -optimize --n-trials 3 --n-evaluations 1 --optimization-log-path trials --no-optim-plots {chosen}"
+    )
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
     for trial in optuna.load_study(study_name="s", storage=storage).trials:
         assert (trial.state.name, trial.user_attrs["seed"], "batch_size" in trial.params) == ("COMPLETE", 4, False)
-        zoo(f"{options} --trial-id {trial.number} --eval-freq 300 -f again{trial.number} {chosen}")
+        zoo(f"{options} --trial-id {trial.number} --eval-freq 300 -f again{trial.number}")
         tried = DQNPlus.load(f"trials/trial_{trial.number}/best_model")
         assert (tried.policy.net_arch, tried.head) == ([128, 128], trial.params["head"])
         assert_same_weights(tried, DQNPlus.load(f"again{trial.number}/dqnplus/CartPole-v1_1/best_model"))
