@@ -126,9 +126,8 @@ def test_an_unfinished_run_is_reported_from_its_checkpoint_alone(env_id, params)
 def test_a_study_keeps_the_recipe_and_any_trial_can_be_repeated():
     options = "--env CartPole-v1 -n 300 --storage study.log --study-name s --eval-episodes 2"
     chosen = "-params learning_starts:100 batch_size:16 normalize:True checkpoint_interval:100"
-    zoo(
-        f"{options} --seed 4 -optimize --n-trials 3 --n-evaluations 1 --optimization-log-path trials --no-optim-plots {chosen}"
-    )
+    study = "--seed 4 -optimize --n-trials 3 --n-evaluations 1 --optimization-log-path trials --no-optim-plots"
+    zoo(f"{options} {study} {chosen}")
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
     for trial in optuna.load_study(study_name="s", storage=storage).trials:
         assert (trial.state.name, trial.user_attrs["seed"], "batch_size" in trial.params) == ("COMPLETE", 4, False)
