@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import os
 import random
 import signal
 import tempfile
@@ -44,11 +43,12 @@ def kill_and_resume(env_id: str, n_steps: int, n_kills: int, longest_life: float
         for _ in range(n_kills):
             has_started = context.Event()
             (run := context.Process(target=_train, args=(env_id, folder, n_steps, has_started))).start()
-            if not has_started.wait(120):
-                raise RuntimeError("The run did not resume, or had no steps left.")
+            has_started.wait(120)
             time.sleep(rng.uniform(0, longest_life))
-            os.kill(run.pid, signal.SIGKILL)
+            run.kill()
             run.join()
+            if run.exitcode != -signal.SIGKILL or not has_started.is_set():
+                raise RuntimeError("The run failed to resume, or ran out of steps before it could be killed.")
             n_mid_write += (folder / "checkpoint.partial").exists()
             (folder / "checkpoint.partial").unlink(missing_ok=True)
         resumed = DQNPlus.resume(folder, make_vec_env(env_id, N_ENVS), device="cpu")
@@ -60,7 +60,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("env_id", choices=POLICIES)
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--steps", type=int, default=100_000)
     args = parser.parse_args()
     n_mid_write, is_equal = kill_and_resume(args.env_id, args.steps, args.kills, longest_life=0.2)
     print(f"{args.env_id}: {args.kills} kills, {n_mid_write} during a write; weights equal: {is_equal}")

@@ -276,7 +276,7 @@ class DQNPlus(SavingDQN):
             action_masks = getattr(observation, "action_masks", None)
         q_function = self._acting_learner().q_function
         if self.noisy and not deterministic:
-            with noise_on(), generators.torch_seeded_by(self._play_rng, self.device):
+            with noise_on(each_row=True), generators.torch_seeded_by(self._play_rng, self.device):
                 actions, state = q_function.best_actions(observation, state, episode_start, False, action_masks)
         else:
             actions, state = q_function.best_actions(observation, state, episode_start, deterministic, action_masks)
@@ -298,7 +298,7 @@ class DQNPlus(SavingDQN):
         if n_exploring == n_envs:
             actions = np.empty(n_envs, np.int64)
         elif self.noisy:
-            with noise_on(), generators.torch_seeded_by(self._rng, self.device):
+            with noise_on(each_row=True), generators.torch_seeded_by(self._rng, self.device):
                 actions = self._exploit()
         else:
             actions = self._exploit()

@@ -1,14 +1,17 @@
 """Files saved by a release must open in every later one. Add fixtures for a new format; never replace these."""
 
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import VECTOR, Counter, everything, flat
+from tests.toys import VECTOR, Counter, Rota, everything, flat
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -30,3 +33,25 @@ def test_format_1_opens_whole_and_trains_on():
     assert flat(batch.rewards)[26:31] == [1.75, 1.75, 1.5, 1, 1.75]
     assert set(model.replay_buffer.sample(32).indices) == {7}
     assert model.learn(20, reset_num_timesteps=False)._n_updates == 25
+
+
+def test_format_2_opens_with_its_head_masks_and_ranks():
+    model = DQNPlus.load(FIXTURES / "model_v2", Rota(), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v2.pkl")
+    assert model.q_values([2.0]) == pytest.approx([-0.1756656, -0.6323706, -0.1129385, -0.0624775], abs=1e-5)
+    assert (model.head, model.support, model.noisy, model.layer_norm) == ("categorical", (-2, 2), True, True)
+    batch, counts = everything(model.replay_buffer), [step % 7 for step in (*range(30, 40), *range(10, 30))]
+    assert flat(batch.observations) == counts
+    assert batch.masks.tolist() == [Rota.masks_at(count).tolist() for count in counts]
+    assert model.replay_buffer.sampler.state()["priorities"][26] == pytest.approx(1.9748509)
+    assert model.learn(20, reset_num_timesteps=False)._n_updates == 11
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_checkpoint_format_1_resumes_in_mid_episode(tmp_path):
+    shutil.copy(FIXTURES / "checkpoint_v1.zip", tmp_path / "checkpoint.zip")
+    assert DQNPlus.load(tmp_path / "checkpoint").q_values([0.5]) == pytest.approx([-0.7923239, -0.2004663], abs=1e-5)
+    model = DQNPlus.resume(tmp_path, VecNormalize(make_vec_env(Counter, 2)), device="cpu")
+    assert (model.num_timesteps, model._n_updates) == (80, 8)
+    assert flat(everything(model.replay_buffer).observations)[::2] == list(range(40))
+    assert model.get_vec_normalize_env().obs_rms.mean == pytest.approx(20, abs=0.01)

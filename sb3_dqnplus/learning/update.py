@@ -1,6 +1,8 @@
 """The one gradient step."""
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ from sb3_dqnplus.learning.compiling import compiled
 from sb3_dqnplus.learning.optimizer_step import OptimizerStep
 from sb3_dqnplus.learning.support_watch import SupportWatch
 from sb3_dqnplus.learning.targets import Greedy, Munchausen, take
-from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
+from sb3_dqnplus.networks.forward import Inputs, TunedForward, has_native_bf16
 from sb3_dqnplus.networks.heads import CategoricalHead
+from sb3_dqnplus.networks.layers import current_noise
 from sb3_dqnplus.parts import image_keys, join, split, split_space
 from sb3_dqnplus.tape.player import Player
 
@@ -44,6 +47,8 @@ class Update:
     def __init__(self, policy: DQNPolicy, online: TunedForward, target: TunedForward, switches: Switches) -> None:
         self._policy, self._online, self._target, self._switches = policy, online, target, switches
         self._bf16 = has_native_bf16(policy.device) if switches.precision == "auto" else switches.precision == "bf16"
+        self._bf16 &= online.has_images
+        self._device_type = policy.device.type
         self._rule: Greedy | Munchausen = Greedy()
         if switches.munchausen:
             self._rule = Munchausen(
@@ -58,7 +63,7 @@ class Update:
         self._losses = compiled(self.losses) if switches.compile else self.losses
         self._player = Player(self._differentiate)
         self._optimizer_step = OptimizerStep()
-        self.draws_random_numbers = bool(self._shifted_keys) or not online.snapshot.is_plain
+        self.draws_random_numbers = bool(self._shifted_keys) or online.snapshot.may_be_random
         # glibc keeps freed memory up to twice the largest block it has seen freed, if that is under 32 MiB. Without
         # this, it returns a large network's gradients to the system after each update, to be faulted in again.
         np.empty(31 * 2**20, np.uint8)
@@ -71,7 +76,7 @@ class Update:
         if isinstance(batch, MaskedBatch):
             tensors += [batch.masks, batch.next_masks]
         if self._can_be_taped(len(batch.indices)):
-            names, report, gradients = self._player([tensor.numpy() for tensor in tensors])
+            names, report, gradients = self._player([tensor.numpy() for tensor in tensors], current_noise.mode)
             for weight, gradient in zip(self._weights, gradients, strict=True):
                 weight.grad = gradient
         else:
@@ -93,7 +98,7 @@ class Update:
 
     def _can_be_taped(self, batch_size: int) -> bool:
         return (
-            not (self._switches.compile or self.draws_random_numbers)
+            not (self._switches.compile or self._shifted_keys)
             and self._online.can_be_taped(batch_size, backward=True)
             and self._target.can_be_taped(batch_size)
         )
@@ -118,24 +123,26 @@ class Update:
         self, batch: Batch, masks: th.Tensor | None = None, next_masks: th.Tensor | None = None
     ) -> tuple[dict[str, th.Tensor], th.Tensor]:
         """Return the loss among other means, and (B, 1) priorities. It never waits for the device."""
-        online, target, head, bf16 = self._online, self._target, self._online.head, self._bf16
-        before, after = self._augmented(batch.observations), self._augmented(batch.next_observations)
+        online, target, head = self._online, self._target, self._online.head
+        chooser = online if self._switches.double_q else target
+        before, after = self._inputs(batch.observations), self._inputs(batch.next_observations)
         batch = batch._replace(actions=batch.actions.long() - self._first_action)
         fractions, next_fractions = (head.draw_fractions(len(batch.actions)) for _ in range(2))
 
-        with th.no_grad():
-            # Choose as when acting: without dropout, and without moving batch norm's statistics.
-            self._set_training_mode(False)
-            chooser = online if self._switches.double_q else target
-            valued = target(self._own_copy(after), bf16, next_fractions)
-            next_q = head.q_values(valued if chooser is target else chooser(after, bf16))
-            future = self._rule.future(head, valued, next_q, next_masks)
+        # Within this, autocast lowers each weight once. The pass that needs gradients must be the one to do it.
+        with th.autocast(self._device_type, enabled=False) if self._bf16 else nullcontext():
+            self._set_training_mode(True)
+            outputs = online(before(online), fractions)
+            with th.no_grad():
+                # Choose as when acting: without dropout, and without moving batch norm's statistics.
+                self._set_training_mode(False)
+                valued = target(after(target), next_fractions)
+                next_q = head.q_values(valued if chooser is target else online(after(online)))
 
-        self._set_training_mode(True)
-        outputs = online(self._own_copy(before), bf16, fractions)
         with th.no_grad():
+            future = self._rule.future(head, valued, next_q, next_masks)
             rewards = self._rule.rewards(
-                batch, lambda: head.q_values(outputs if chooser is online else chooser(before, bf16)), masks
+                batch, lambda: head.q_values(outputs if chooser is online else target(before(target))), masks
             )
             carried = (1 - batch.dones) * batch.discounts
             wanted = future._replace(returns=rewards + carried * future.returns)
@@ -150,16 +157,16 @@ class Update:
             means["cut_off"] = (fit.cut_off / (1 - carried).clamp(min=0.01)).mean()
         return means, td_errors if fit.priorities is None else fit.priorities
 
-    def _augmented(self, observations: Any) -> Any:
+    def _inputs(self, observations: Any) -> Callable[[TunedForward], Inputs]:
+        """Augment observations, and return a function that prepares them for either network."""
         parts = split(observations)
-        return join(parts | {key: shifted(parts[key], self._switches.random_shift) for key in self._shifted_keys})
+        parts = parts | {key: shifted(parts[key], self._switches.random_shift) for key in self._shifted_keys}
+        if self._online.snapshot.is_plain and self._target.snapshot.is_plain:
+            shared = self._online.prepare(join(parts), self._bf16)
+            return lambda _: shared
+        # An unknown extractor may scale its input in place.
+        return lambda network: network.prepare(join({key: part.clone() for key, part in parts.items()}), self._bf16)
 
     def _set_training_mode(self, training: bool) -> None:
         if not self._online.snapshot.is_plain:
             self._policy.set_training_mode(training)
-
-    def _own_copy(self, observations: Any) -> Any:
-        """An unknown extractor may scale its input in place."""
-        if self._online.snapshot.is_plain:
-            return observations
-        return join({key: part.clone() for key, part in split(observations).items()})

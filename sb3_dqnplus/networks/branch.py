@@ -3,7 +3,7 @@
 import pickle
 from contextlib import nullcontext
 from copy import copy, deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -45,6 +45,14 @@ def _with_python_sizes(space: Any) -> Any:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         vars(space).update({name: vars(space)[name].tolist() for name in vars(space).keys() & {"n", "nvec"}})
     return space
+
+
+class Prepared(NamedTuple):
+    """An extractor's inputs, and if repeats were dropped, the place among them of each original row."""
+
+    inputs: PyTorchObs
+    places: th.Tensor | None
+    is_lowered: bool
 
 
 class Branch:
@@ -97,8 +105,7 @@ class Branch:
         for module, training in modes.items():
             module.training = training
 
-    def __call__(self, observations: PyTorchObs, bf16: bool) -> th.Tensor:
-        """Return fp32 features."""
+    def prepare(self, observations: PyTorchObs, bf16: bool) -> Prepared:
         parts, places = split(observations), None
         # A compiled graph has fixed shapes.
         if self._drops_repeats and not th.compiler.is_compiling() and (found := distinct_rows(list(parts.values()))):
@@ -106,10 +113,15 @@ class Branch:
             parts = {key: part.index_select(0, rows) for key, part in parts.items()}
         lowered = bf16 and self._may_lower
         # An unknown extractor may do arithmetic of its own on its input, before autocast's first layer.
-        inputs = self._preprocess(parts, th.bfloat16 if lowered and self._is_plain else th.float32)
-        with th.autocast(self._device.type, th.bfloat16) if lowered else nullcontext():
-            features = self._extractor(inputs).float()
-        return features if places is None else features.index_select(0, places)
+        return Prepared(
+            self._preprocess(parts, th.bfloat16 if lowered and self._is_plain else th.float32), places, lowered
+        )
+
+    def __call__(self, prepared: Prepared) -> th.Tensor:
+        """Return fp32 features."""
+        with th.autocast(self._device.type, th.bfloat16) if prepared.is_lowered else nullcontext():
+            features = self._extractor(prepared.inputs).float()
+        return features if prepared.places is None else features.index_select(0, prepared.places)
 
     def _preprocess(self, parts: dict[Any, th.Tensor], image_dtype: th.dtype) -> PyTorchObs:
         """SB3's preprocessing, with images converted straight to their final layout and type."""

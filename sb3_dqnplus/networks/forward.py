@@ -1,12 +1,12 @@
 """Runs a Q-network with its image extractors on the fast path."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.dqn.policies import QNetwork
 
-from sb3_dqnplus.networks.branch import Branch
+from sb3_dqnplus.networks.branch import Branch, Prepared
 from sb3_dqnplus.networks.heads import Head
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.networks.snapshot import Snapshot
@@ -19,6 +19,11 @@ def has_native_bf16(device: th.device) -> bool:
     if device.type == "cuda":
         return th.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and (th.cpu._is_avx512_bf16_supported() or th.cpu._is_amx_tile_supported())
+
+
+class Inputs(NamedTuple):
+    observations: Any
+    prepared: list[Prepared] | None  # For each branch, if the network is run by its branches.
 
 
 class TunedForward:
@@ -52,20 +57,25 @@ class TunedForward:
         largest = 1 if self.has_images else LARGEST_TAPED_BATCH  # Which images repeat differs from batch to batch.
         return 0 < batch_size <= largest and self.snapshot.can_be_taped(backward)
 
-    def __call__(self, observations: Any, bf16: bool = False, fractions: th.Tensor | None = None) -> th.Tensor:
+    def prepare(self, observations: Any, bf16: bool = False) -> Inputs:
+        """The work that needs no weights. The result also suits a twin of this network, if both are plain."""
+        if not self._branches or any(self._skipped_hooks):
+            return Inputs(observations, None)
+        branches = self._branches.items()
+        return Inputs(
+            observations,
+            [each.prepare(observations if key is None else observations[key], bf16) for key, each in branches],
+        )
+
+    def __call__(self, inputs: Inputs, fractions: th.Tensor | None = None) -> th.Tensor:
         q_net = self.q_net
-        if self._branches and not any(self._skipped_hooks):
-            features = self._features(observations, bf16)
+        if inputs.prepared is not None and not any(self._skipped_hooks):
+            parts = [branch(each) for branch, each in zip(self._branches.values(), inputs.prepared, strict=True)]
+            features = th.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         elif type(self.head) is Head:
-            return q_net(observations)[:, :, None]
+            return q_net(inputs.observations)[:, :, None]
         else:
-            features = q_net.extract_features(observations, q_net.features_extractor)
+            features = q_net.extract_features(inputs.observations, q_net.features_extractor)
         if isinstance(q_net, QNetworkPlus):
             return q_net.outputs(features, fractions)
         return self.head.outputs(q_net.q_net, features, fractions)
-
-    def _features(self, observations: Any, bf16: bool) -> th.Tensor:
-        features = [
-            branch(observations if key is None else observations[key], bf16) for key, branch in self._branches.items()
-        ]
-        return th.cat(features, dim=1) if len(features) > 1 else features[0]

@@ -11,24 +11,27 @@ from torch.nn import functional as F
 
 
 class _Noise(threading.local):
-    is_on = False
+    mode: str | None = None
 
 
-_noise = _Noise()
+current_noise = _Noise()
 
 
 @contextmanager
-def noise_on() -> Iterator[None]:
-    """Let noisy layers draw noise. `training` cannot decide that, as SB3 collects in evaluation mode."""
-    was_on, _noise.is_on = _noise.is_on, True
+def noise_on(each_row: bool = False) -> Iterator[None]:
+    """Let noisy layers draw noise. `training` cannot decide that, as SB3 collects in evaluation mode.
+
+    :param each_row: Give every row its own, so that envs explore apart. Otherwise a batch shares one draw.
+    """
+    before, current_noise.mode = current_noise.mode, "each row" if each_row else "shared"
     try:
         yield
     finally:
-        _noise.is_on = was_on
+        current_noise.mode = before
 
 
 class NoisyLinear(nn.Linear):
-    """A linear layer with factorised Gaussian weight noise (Fortunato et al., 2018), drawn anew for each row."""
+    """A linear layer with factorised Gaussian weight noise (Fortunato et al., 2018)."""
 
     def __init__(self, plain: nn.Linear, std: float) -> None:
         super().__init__(plain.in_features, plain.out_features, bias=False, device="meta")
@@ -38,7 +41,7 @@ class NoisyLinear(nn.Linear):
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         means = super().forward(inputs)
-        if not _noise.is_on:
+        if current_noise.mode is None:
             return means
         # The weights' noise is an outer product, so it can scale the inputs and outputs instead.
         return means + F.linear(inputs * _factors(inputs), self.weight_std, self.bias_std) * _factors(means)
@@ -46,7 +49,8 @@ class NoisyLinear(nn.Linear):
 
 def _factors(values: th.Tensor) -> th.Tensor:
     # Axes between the first and last, such as IQN's fractions, belong to one row and share its noise.
-    normal = th.randn(len(values), *[1] * (values.ndim - 2), values.shape[-1], device=values.device)
+    n_rows = len(values) if current_noise.mode == "each row" else 1
+    normal = th.randn(n_rows, *[1] * (values.ndim - 2), values.shape[-1], device=values.device)
     return normal.abs().sqrt_().copysign_(normal).to(values.dtype)
 
 

@@ -10,6 +10,7 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_dqnplus.arguments import checked_masks
 from sb3_dqnplus.networks.forward import TunedForward
+from sb3_dqnplus.networks.layers import current_noise
 from sb3_dqnplus.networks.policies import DQNPlusPolicy
 from sb3_dqnplus.parts import Observations, join, split, split_space
 from sb3_dqnplus.tape.player import Player
@@ -33,7 +34,7 @@ class QFunction:
         arrays, is_batch = self._as_batch(observation)
         if self._forward.can_be_taped(len(arrays[0])):
             with self._tapes_in_use:
-                q_values = self._player(arrays)
+                q_values = self._player(arrays, current_noise.mode)
                 return (q_values if is_batch else q_values[0]).copy()
         q_values = self._compute(*self._as_tensors(arrays))
         return q_values if is_batch else q_values[0]
@@ -66,7 +67,7 @@ class QFunction:
 
     def _outputs(self, parts: Sequence[th.Tensor]) -> th.Tensor:
         self._policy.set_training_mode(False)
-        return self._forward(join(dict(zip(self._shapes, parts, strict=True))))
+        return self._forward(self._forward.prepare(join(dict(zip(self._shapes, parts, strict=True)))))
 
     def _as_tensors(self, arrays: list[np.ndarray]) -> list[th.Tensor]:
         return [th.tensor(np.ascontiguousarray(array), device=self._policy.device) for array in arrays]

@@ -9,14 +9,17 @@ from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
-from sb3_dqnplus.networks.heads import CategoricalHead, Head, QuantileHead
+from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
+from sb3_dqnplus.networks.layers import NoisyLinear
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 
-# Each does the same operations on every call, in any mode, row by row, and leaves its input alone.
+RANDOM_MODULES = frozenset({NoisyLinear, ImplicitHead})
+# Each does the same operations whatever it is given, in any mode, row by row, and leaves its input alone.
 PLAIN_MODULES = frozenset(
     {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
     | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
     | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm}
+    | RANDOM_MODULES
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -38,6 +41,7 @@ class Snapshot:
         self._hooks = [getattr(module, name) for module in self._modules for name in HOOKS]
         self._hooks += [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
         self.is_plain = is_plain(network)
+        self.may_be_random = not self.is_plain or any(type(module) in RANDOM_MODULES for module in self._modules)
         self._is_for_numpy = all(weight.is_cpu and weight.dtype == th.float32 for weight in self.weights)
         self._taken = self._fingerprint()
 

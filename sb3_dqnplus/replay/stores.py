@@ -155,18 +155,21 @@ class FrameStore:
             self._segments[slot] = writer.segment
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._decode(slots, side=0), self._decode(next_slots, side=1)
+        before, after = self._segments[slots].tolist(), self._segments[next_slots].tolist()
+        # A return mostly ends in the segment where it starts, and key frames are the slowest to decode.
+        keys = {segment: segment.piece(0, self._frames_shape[1]) for segment in {*before, *after}}
+        return self._decode(before, self._numbers[slots, 0], keys), self._decode(
+            after, self._numbers[next_slots, 1], keys
+        )
 
-    def _decode(self, slots: np.ndarray, side: int) -> np.ndarray:
-        size = self._frames_shape[1]
-        segments, numbers = self._segments[slots].tolist(), self._numbers[slots, side].tolist()
-        keys = b"".join([segment.piece(0, size) for segment in segments])
+    def _decode(self, segments: list[Segment], stacks: np.ndarray, keys: dict[Segment, Any]) -> np.ndarray:
+        size, numbers = self._frames_shape[1], stacks.tolist()
         changes = bytearray().join(
             [segment.piece(number, size) for segment, stack in zip(segments, numbers, strict=True) for number in stack]
         )
-        frames = np.frombuffer(changes, np.uint8).reshape(len(slots), *self._frames_shape)
-        frames ^= np.frombuffer(keys, np.uint8).reshape(len(slots), 1, size)
-        return frames.reshape(len(slots), *self._shape)
+        frames = np.frombuffer(changes, np.uint8).reshape(len(segments), *self._frames_shape)
+        frames ^= np.frombuffer(b"".join(map(keys.__getitem__, segments)), np.uint8).reshape(len(segments), 1, size)
+        return frames.reshape(len(segments), *self._shape)
 
     def state(self, n_rows: int) -> dict[str, Any]:
         n_slots = n_rows * self._n_envs

@@ -1,6 +1,6 @@
 """Keeps a function's tapes, one for each shape of input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ class Player:
         self._function = function
         self._tapes: dict[tuple, Tape] = {}
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> Any:
-        """The outputs of the function, valid until the next call."""
-        signature = tuple([(array.shape, array.dtype) for array in arrays])
+    def __call__(self, arrays: Sequence[np.ndarray], mode: Hashable = None) -> Any:
+        """The outputs of the function, valid until the next call. Each `mode` may do other operations."""
+        signature = (mode, *[(array.shape, array.dtype) for array in arrays])
         if (tape := self._tapes.get(signature)) is None:
             if len(self._tapes) == MOST_TAPES:
                 self._tapes.popitem()

@@ -30,7 +30,8 @@ class Tape:
 
     def __init__(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> None:
         self._inputs = [np.array(array, order="C") for array in arrays]
-        with th.inference_mode(False), th.autocast("cpu", enabled=False):
+        # Playing draws random numbers anew, and they must not depend on whether a recording came first.
+        with th.inference_mode(False), th.autocast("cpu", enabled=False), th.random.fork_rng([]):
             tensors = [th.from_numpy(array) for array in self._inputs]
             with _Listener() as listener:
                 self.outputs = function(*tensors)

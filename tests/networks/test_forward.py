@@ -70,7 +70,7 @@ def test_each_distinct_image_is_computed_once_with_the_same_values_and_gradients
     network, observations = make_model().q_net, make_observations()
     plain, forward, scale = copy.deepcopy(network), TunedForward(network), th.randn(32, 3)
     outputs = watch_first_convolution(network)
-    actual, expected = forward(observations)[:, :, 0], plain(observations)
+    actual, expected = forward(forward.prepare(observations))[:, :, 0], plain(observations)
     (actual * scale).sum().backward(), (expected * scale).sum().backward()
     assert [len(output) for output in outputs] == [n_computed]
     th.testing.assert_close(actual, expected)
@@ -90,7 +90,7 @@ def test_repeats_are_kept_where_dropping_them_would_change_the_result(then):
     network = custom_model(then).q_net
     forward, outputs = TunedForward(network), watch_first_convolution(network)
     network.train()
-    forward(repeated_images())
+    forward(forward.prepare(repeated_images()))
     assert len(outputs[0]) == 32
 
 

@@ -16,6 +16,8 @@ def test_noise_is_factorised_and_has_the_papers_scale():
     means = layer(inputs)
     assert th.equal(means, nn.functional.linear(inputs, layer.weight, layer.bias))
     with noise_on():
+        assert len((layer(inputs[:9]) - means[:9]).round(decimals=4).unique(dim=0)) == 1
+    with noise_on(each_row=True):
         noise = layer(inputs) - means
     factor_variance = (2 / np.pi) ** 0.5
     expected = 0.25**2 * factor_variance * (factor_variance * 14 + 1)

@@ -8,6 +8,8 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_dqnplus import generators
+from sb3_dqnplus.networks.layers import noise_on
 from sb3_dqnplus.tape.recording import Tape
 from tests.toys import ALL_OFF, IMAGE, VECTOR, Noise, small_model
 
@@ -17,6 +19,11 @@ FLAT_DICT = spaces.Dict(
     cells=spaces.MultiDiscrete([2, 3]),
     bits=spaces.MultiBinary(3),
 )
+
+
+def noisy_update(model, batch):
+    with noise_on(), generators.torch_seeded_by(np.random.default_rng(int(batch.indices.sum())), model.device):
+        return model._training_learner().update(batch, model.max_grad_norm)
 
 
 def silence_tapes(model):
@@ -40,6 +47,8 @@ def silence_tapes(model):
         (VECTOR, {"head": "categorical"}),
         (VECTOR, {"head": "quantile", "n_atoms": 9}),
         (VECTOR, {"head": "quantile", "n_atoms": 1, "dueling": False}),
+        (VECTOR, {"head": "implicit", "noisy": True, "munchausen": True}),
+        (VECTOR, {"noisy": True}),
         (IMAGE, {}),
         (FLAT_DICT, {}),
         *(
@@ -60,7 +69,7 @@ def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
             weight.data += 0.02 * th.randn_like(weight)
         plain.policy.load_state_dict(played.policy.state_dict())
         batch, observation = played.replay_buffer.sample(played.batch_size), space.sample()
-        actual, expected = (model._training_learner().update(batch, model.max_grad_norm) for model in (played, plain))
+        actual, expected = (noisy_update(model, batch) for model in (played, plain))
         th.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
         th.testing.assert_close(*([weight.grad for weight in model.q_net.parameters()] for model in (played, plain)))
         th.testing.assert_close(played.q_values(observation), plain.q_values(observation))
