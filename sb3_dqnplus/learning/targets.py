@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch as th
 
-from sb3_dqnplus.batch import Batch
 from sb3_dqnplus.networks.heads import Distribution, Head
 
 # Finite, so that a final state with no legal action gives no NaN.
@@ -29,9 +28,11 @@ def _legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
 class Greedy:
     """Bootstrap from the best legal action."""
 
-    def rewards(self, batch: Batch, q_values: Callable[[], th.Tensor], masks: th.Tensor | None) -> th.Tensor:
-        """`q_values()` are those of the batch's observations, and its actions count from 0."""
-        return batch.rewards
+    def rewards(
+        self, rewards: th.Tensor, actions: th.Tensor, q_values: Callable[[], th.Tensor], masks: th.Tensor | None
+    ) -> th.Tensor:
+        """The (B, 1) rewards to learn from. `q_values()` and `masks` are those of where the `actions` were taken."""
+        return rewards
 
     def future(self, head: Head, outputs: th.Tensor, q_values: th.Tensor, masks: th.Tensor | None) -> Distribution:
         """The (B, K) returns from the next state. `q_values` choose among its actions, and `outputs` value them."""
@@ -45,9 +46,11 @@ class Munchausen(NamedTuple):
     temperature: float
     clip: float
 
-    def rewards(self, batch: Batch, q_values: Callable[[], th.Tensor], masks: th.Tensor | None) -> th.Tensor:
-        log_chances = self._log_policy(q_values(), masks).gather(1, batch.actions)
-        return batch.rewards + self.alpha * (self.temperature * log_chances).clamp(min=self.clip)
+    def rewards(
+        self, rewards: th.Tensor, actions: th.Tensor, q_values: Callable[[], th.Tensor], masks: th.Tensor | None
+    ) -> th.Tensor:
+        log_chances = self._log_policy(q_values(), masks).gather(1, actions)
+        return rewards + self.alpha * (self.temperature * log_chances).clamp(min=self.clip)
 
     def future(self, head: Head, outputs: th.Tensor, q_values: th.Tensor, masks: th.Tensor | None) -> Distribution:
         log_policy = self._log_policy(q_values, masks)[:, :, None]

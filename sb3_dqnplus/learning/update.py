@@ -16,7 +16,7 @@ from sb3_dqnplus.learning.optimizer_step import OptimizerStep
 from sb3_dqnplus.learning.support_watch import SupportWatch
 from sb3_dqnplus.learning.targets import Greedy, Munchausen, take
 from sb3_dqnplus.networks.forward import Inputs, TunedForward, has_native_bf16
-from sb3_dqnplus.networks.heads import CategoricalHead
+from sb3_dqnplus.networks.heads import CategoricalHead, Distribution
 from sb3_dqnplus.networks.layers import current_noise
 from sb3_dqnplus.parts import image_keys, join, split, split_space
 from sb3_dqnplus.tape.player import Player
@@ -126,8 +126,8 @@ class Update:
         online, target, head = self._online, self._target, self._online.head
         chooser = online if self._switches.double_q else target
         before, after = self._inputs(batch.observations), self._inputs(batch.next_observations)
-        batch = batch._replace(actions=batch.actions.long() - self._first_action)
-        fractions, next_fractions = (head.draw_fractions(len(batch.actions)) for _ in range(2))
+        actions = batch.actions.long() - self._first_action
+        fractions, next_fractions = (head.draw_fractions(len(actions)) for _ in range(2))
 
         # Within this, autocast lowers each weight once. The pass that needs gradients must be the one to do it.
         with th.autocast(self._device_type, enabled=False) if self._bf16 else nullcontext():
@@ -142,12 +142,15 @@ class Update:
         with th.no_grad():
             future = self._rule.future(head, valued, next_q, next_masks)
             rewards = self._rule.rewards(
-                batch, lambda: head.q_values(outputs if chooser is online else target(before(target))), masks
+                batch.rewards,
+                actions,
+                lambda: head.q_values(outputs if chooser is online else target(before(target))),
+                masks,
             )
             carried = (1 - batch.dones) * batch.discounts
-            wanted = future._replace(returns=rewards + carried * future.returns)
+            wanted = Distribution(rewards + carried * future.returns, future.chances)
 
-        taken = take(outputs, batch.actions)
+        taken = take(outputs, actions)
         fit = head.fit(taken, wanted, fractions, self._switches.loss)
         q_values = head.q_values(taken.detach())
         td_errors = (wanted.mean() - q_values).abs()

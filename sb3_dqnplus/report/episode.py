@@ -129,8 +129,8 @@ def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
     frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
     # With one palette, a frame need store only the pixels that changed.
     samples = np.vstack([np.asarray(frame) for frame in frames[:: max(len(frames) // 12, 1)]])
-    palette = Image.fromarray(samples).quantize(127, Image.Quantize.MAXCOVERAGE)
-    palette.putpalette([255, 255, 255, *(palette.getpalette() or [])[: 3 * 127]])
+    palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
+    palette.putpalette([255 if level > 244 else level for level in palette.getpalette() or ()])  # Keeps the page white.
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     milliseconds = 250 if len(frames) < 80 else 80
     first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)

@@ -61,5 +61,5 @@ def preprocessing_steps(env: gym.Env) -> Figure:
         picture = as_picture(latest[place])
         axes.imshow(picture, "gray", vmin=0, vmax=255, interpolation="nearest")
         axes.set_title(type(layers[place]).__name__ if place else "The game", fontsize="medium")
-        axes.set(xticks=[], yticks=[], xlabel=f"{picture.shape[0]} x {picture.shape[1]} pixels")
+        axes.set(anchor="N", xticks=[], yticks=[], xlabel=f"{picture.shape[0]} x {picture.shape[1]} pixels")
     return figure
