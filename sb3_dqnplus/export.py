@@ -98,6 +98,8 @@ def export_file(model_path: str, path: str, normalizer_path: str | Path | None =
                 raise TypeError(f"it holds a {type(normalizer).__name__}")
     export(model, path, normalizer)
     parts = split_space(model.observation_space).items()
-    inputs = [f"  {_input_name(key)}: {part.dtype}, a batch of shape {part.shape}" for key, part in parts]
+    inputs = [
+        f"  {_input_name(key)}: {part.dtype} ({', '.join(map(str, ('batch', *part.shape)))})" for key, part in parts
+    ]
     is_scaled = scaling_of(normalizer) or model._observation_scaling()
     return "\n".join([f"Wrote {path}{', with VecNormalize built in' * bool(is_scaled)}. Its inputs:", *inputs])

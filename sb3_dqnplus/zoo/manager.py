@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from gymnasium import spaces
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
@@ -83,6 +84,12 @@ class Manager(ExperimentManager):
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         self._use_masking = hyperparams.get("use_masking", True)
         return super()._preprocess_hyperparams(hyperparams)
+
+    def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> Any:
+        """The zoo's one step that sees both the recipe and the env."""
+        if hyperparams["policy"] == "MlpPolicy" and isinstance(env.observation_space, spaces.Dict):
+            hyperparams["policy"] = saved["policy"] = "MultiInputPolicy"
+        return super()._preprocess_action_noise(hyperparams, saved, env)
 
     def create_callbacks(self) -> None:
         super().create_callbacks()

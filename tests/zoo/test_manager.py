@@ -21,7 +21,7 @@ from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
 from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
 
-HER = shlex.join(["policy:'MultiInputPolicy'", "replay_buffer_class:'HerReplayBuffer'"])
+HER = shlex.quote("replay_buffer_class:'HerReplayBuffer'")
 
 gym.register("Rota-v0", Rota)
 gym.register("Bits-v0", BitFlippingEnv, kwargs={"n_bits": 4})
