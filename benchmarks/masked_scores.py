@@ -15,9 +15,15 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_dqnplus import DQNPlus
 
 ROLLOUT = 2048  # MaskablePPO collects whole rollouts, so steps are equal only at multiples of this.
+WIDE = {"policy_kwargs": {"net_arch": [256]}}  # The default 64 units cannot tell 80 states apart well.
 # No action changes the next state, so all that counts is to try each one, and to remember it from one try.
-EXPLORING = {"exploration_final_eps": 1, "n_steps": 1, "learning_rate": 3e-3, "train_freq": 1}
-CONTENDERS = {"MaskablePPO": MaskablePPO, "DQNPlus": DQNPlus, "DQNPlus, exploring": partial(DQNPlus, **EXPLORING)}
+TUNED = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False, "train_freq": 1, "batch_size": 128}
+CONTENDERS = {
+    "MaskablePPO": MaskablePPO,
+    "MaskablePPO, wide": partial(MaskablePPO, **WIDE),
+    "DQNPlus": DQNPlus,
+    "DQNPlus, tuned": partial(DQNPlus, learning_rate=lambda remaining: 5e-3 * remaining, **TUNED, **WIDE),
+}
 
 
 class Strict(gym.Wrapper):

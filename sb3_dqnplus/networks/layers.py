@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 
 class _Noise(threading.local):
-    mode: str | None = None
+    def __init__(self) -> None:
+        self.mode: str | None = None  # With a default on the class, torch 2.8's compiler would read only that.
 
 
 current_noise = _Noise()

@@ -56,7 +56,7 @@ def report(paths: Sequence[str | os.PathLike], output: str | os.PathLike | None 
             raise ValueError(f"{runs[0].name} is a run of {folders[0].args['algo']}.")
         source, model = folders[0].latest_model()
         env = folders[0].make_env(model)
-        if source.stem != folders[0].settings_path.name:
+        if model.num_timesteps < model._total_timesteps or source.stem != folders[0].settings_path.name:
             notes.append(
                 f"The run has not finished, so the agent shown is {source.name}, from step {model.num_timesteps:,}."
             )
