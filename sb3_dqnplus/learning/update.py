@@ -115,7 +115,9 @@ class Update:
         means["loss"].backward()
 
         gradients = [weight.grad for weight in self._weights]
-        norm = th.nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None], foreach=True)
+        # Unlike torch's norms, a dot product uses every thread.
+        flat = [gradient.reshape(-1) for gradient in gradients if gradient is not None]
+        norm = th.stack([values.dot(values) for values in flat]).sum().sqrt()
         summary = th.stack([norm, *(mean.detach() for mean in means.values())])
         return list(means), th.cat([summary, priorities.view(-1)]).cpu().numpy(), gradients
 

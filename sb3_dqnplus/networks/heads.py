@@ -106,7 +106,9 @@ def quantile_losses(quantiles: th.Tensor, fractions: th.Tensor, targets: th.Tens
     """(B, 1) quantile Huber losses, summed over (B, K) `quantiles` and averaged over (B, M) `targets`."""
     # Differences of sums of squares need the digits.
     points, targets = quantiles.double(), targets.sort(dim=1).values.double()
-    losses = fractions * _huber_above(points, targets) + (1 - fractions) * _huber_above(-points, -targets.flip(1))
+    # The targets below a point are those above it when both are negated.
+    above, below = _huber_above(th.cat([points, -points]), th.cat([targets, -targets.flip(1)])).chunk(2)
+    losses = fractions * above + (1 - fractions) * below
     return losses.sum(dim=1, keepdim=True).float() / targets.shape[1]
 
 

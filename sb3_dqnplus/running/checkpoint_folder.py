@@ -2,13 +2,12 @@
 
 import os
 import pickle
+import sqlite3
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 FILE_NAME = "checkpoint.zip"
 
@@ -34,16 +33,19 @@ class CheckpointFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system frees the lock of a process that dies."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / "checkpoint.lock").acquire(timeout=0)
-        except Timeout:
-            raise ValueError(
-                f"Another run is using {self.path}. Stop it, or choose another `checkpoint_dir`."
-            ) from None
-        except OSError as error:
-            raise ValueError(f"`checkpoint_dir` must be a folder that can be written to: {error}") from error
-        with lock:
+        # SQLite's is the portable lock at hand. Importing `filelock` adds an audit hook that slows CartPole by a tenth.
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(closing(sqlite3.connect(self.path / "checkpoint.lock", timeout=0)))
+                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            except (OSError, sqlite3.Error) as error:
+                if "database is locked" in str(error):
+                    message = f"Another run is using {self.path}. Stop it, or choose another `checkpoint_dir`."
+                    raise ValueError(message) from None
+                raise ValueError(
+                    f"`checkpoint_dir` must be a folder that can be written to, not {self.path}: {error}"
+                ) from error
             yield
 
     @contextmanager

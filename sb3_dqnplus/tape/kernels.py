@@ -62,11 +62,8 @@ def _scatter_add(out: np.ndarray, base: np.ndarray, axis: int, index: np.ndarray
     return [partial(out.__setitem__, ..., base), partial(np.add.at, out, _places(index, axis), values)]
 
 
-def _norms(outs: list[np.ndarray], vectors: list[np.ndarray], order: float = 2) -> Calls | None:
-    if order != 2 or not all(vector.flags.c_contiguous and vector.size <= LARGEST_NUMPY_MATRIX for vector in vectors):
-        return None
-    pairs = [(out, vector.reshape(-1)) for out, vector in zip(outs, vectors, strict=True)]
-    return [call for out, flat in pairs for call in (partial(flat.dot, flat, out), partial(np.sqrt, out, out))]
+def _dot(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls | None:
+    return [partial(left.dot, right, out)] if left.size <= LARGEST_NUMPY_MATRIX else None
 
 
 def _huber_slope(out: np.ndarray, values: np.ndarray, targets: np.ndarray) -> Calls:
@@ -103,6 +100,7 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.div.Scalar: _elementwise(np.divide),
     aten.mul.Tensor: _elementwise(np.multiply),
     aten.neg.default: _elementwise(np.negative),
+    aten.sqrt.default: _elementwise(np.sqrt),
     aten.sub.Tensor: _elementwise(np.subtract),
     aten.rsub.Scalar: lambda out, values, minuend: [partial(np.subtract, minuend, values, out)],
     aten.relu.default: lambda out, values: [partial(np.maximum, values, np.zeros_like(values), out=out)],
@@ -116,8 +114,8 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.argmax.default: lambda out, values, axis, keep=False: [partial(values.argmax, axis, out, keepdims=keep)],
-    aten._foreach_norm.Scalar: _norms,
-    aten.linalg_vector_norm.default: lambda out, values, order=2, *how: None if how else _norms([out], [values], order),
+    aten.dot.default: _dot,
+    aten.sum.default: _sum,
     aten.smooth_l1_loss.default: _huber,
     aten.smooth_l1_loss_backward.default: _huber_backward,
     aten.gather.default: _gather,
