@@ -414,11 +414,12 @@ class DQNPlus(SavingDQN):
             for name, value in outcome.means.items():
                 means[name] = means.get(name, 0.0) + value / gradient_steps
 
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in means.items():
-            self.logger.record(f"train/{name}", value)
         if self.prioritized and self.prioritized != "greedy":
-            self.logger.record("train/per_beta", self.beta)
+            means["per_beta"] = self.beta
+        record = self.logger.record
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, value in means.items():
+            record(f"train/{name}", value)
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_learner", "_thread_budget", "batch_norm_stats", "batch_norm_stats_target"]

@@ -3,6 +3,7 @@
 Any operation can be repeated through torch. The common ones go through NumPy, whose calls cost a fraction as much.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ Calls = list[Callable[[], Any]]
 
 # Products of larger matrices are worth torch's threads.
 LARGEST_NUMPY_MATRIX = 256 * 256
+MOST_BLOCKS = 8
 UNREDUCED = 0
 
 
@@ -28,9 +30,15 @@ def _fill(value: int) -> Callable[..., Calls]:
 
 
 def _mm(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls:
-    if max(out.size, left.size, right.size) > LARGEST_NUMPY_MATRIX:
-        return [partial(th.mm, th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))]
-    return [partial(left.dot, right, out)]
+    if max(out.size, left.size, right.size) <= LARGEST_NUMPY_MATRIX:
+        return [partial(left.dot, right, out)]
+    product, rows, matrix = map(th.from_numpy, (out, left, right))
+    if len(rows) > 1:
+        return [partial(th.mm, rows, matrix, out=product)]
+    # Torch gives one row one thread, but shares out a batch of products: here, with blocks of the matrix's columns.
+    n_blocks = math.gcd(out.size, MOST_BLOCKS)
+    blocks = matrix.unflatten(1, (n_blocks, -1)).transpose(0, 1)
+    return [partial(th.bmm, rows.expand(n_blocks, 1, -1), blocks, out=product.view(n_blocks, 1, -1))]
 
 
 def _sum(out: np.ndarray, values: np.ndarray, axes: list[int] | None = None, keepdims: bool = False) -> Calls:

@@ -41,6 +41,7 @@ def silence_tapes(model):
         (VECTOR, {"loss": "mse", "max_grad_norm": 0.1}),
         (VECTOR, {"batch_size": 1}),
         (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [300, 256]}}),
+        (VECTOR, {"batch_size": 1, "policy_kwargs": {"net_arch": [301, 300]}}),
         (spaces.Discrete(7), {}),
         (VECTOR, {"layer_norm": True, "munchausen": True}),
         (VECTOR, {"head": "categorical", "munchausen": True, "double_q": False, "support": (-2, 2)}),
