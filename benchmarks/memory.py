@@ -110,17 +110,19 @@ def wraps_and_saving() -> dict[str, float]:
 def checkpoint_seconds() -> dict[str, float]:
     """With a million Ms. Pac-Man transitions."""
     from sb3_dqnplus import DQNPlus
+    from sb3_dqnplus.running.checkpoint_folder import CheckpointFolder
 
     buffer, fill, _ = filling("ours", partial(random_play, "MsPacman"), 1_000_000)
     fill()
     with tempfile.TemporaryDirectory() as folder:
         model = DQNPlus("CnnPolicy", atari_envs(), checkpoint_dir=folder, learning_starts=0).learn(8)
         buffer.action_space, model.replay_buffer = model.action_space, buffer
-        start = time.perf_counter()
+        times = [time.perf_counter()]
         model.learn(0, reset_num_timesteps=False)  # One checkpoint at its start, and one at its end.
-        writing = (time.perf_counter() - start) / 2
-        DQNPlus.resume(folder, atari_envs())
-        return {"write": writing, "read": time.perf_counter() - start - 4 * writing}
+        times.append(time.perf_counter())
+        DQNPlus.load(Path(folder, "checkpoint.zip"))
+        CheckpointFolder(folder).read("replay_buffer")
+        return {"write": (times[1] - times[0]) / 2, "check and read": time.perf_counter() - times[1]}
 
 
 TABLES = {

@@ -75,19 +75,20 @@ MsPacmanMean-v0:
   exploration_fraction: 0.15
   exploration_final_eps: 0.02
 
-CartPole-v1: &classic
+Acrobot-v1: &classic
   policy: MlpPolicy
   policy_kwargs: dict(net_arch=[128, 128])
-  n_timesteps: !!float 5e4
+  n_timesteps: !!float 1e5
   batch_size: 128
   buffer_size: 100000
   learning_starts: 1000
   learning_rate: lin_1e-3
   exploration_fraction: 0.2
 
-Acrobot-v1:
+CartPole-v1:
   <<: *classic
-  n_timesteps: !!float 1e5
+  n_timesteps: !!float 5e4
+  layer_norm: true
 
 MountainCar-v0:
   <<: *classic

@@ -18,6 +18,7 @@ from stable_baselines3.common.save_util import is_json_serializable
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.arguments import clean, count
+from sb3_dqnplus.networks.q_network import Design
 from sb3_dqnplus.parts import image_keys
 from sb3_dqnplus.report.training_log import TrainingLog
 from sb3_dqnplus.running.masks import carrying_masks
@@ -90,6 +91,12 @@ class Manager(ExperimentManager):
         if hyperparams["policy"] == "MlpPolicy" and isinstance(env.observation_space, spaces.Dict):
             hyperparams["policy"] = saved["policy"] = "MultiInputPolicy"
         return super()._preprocess_action_noise(hyperparams, saved, env)
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+        """As with `policy_kwargs`, the saved network's design stands, whatever the recipe says today."""
+        from_recipe = set(Design._fields) - set(self.custom_hyperparams or ())
+        kept = {name: value for name, value in hyperparams.items() if name not in from_recipe}
+        return super()._load_pretrained_agent(kept, env)
 
     def create_callbacks(self) -> None:
         super().create_callbacks()

@@ -83,6 +83,19 @@ def test_atari_frames_skips_once_and_keeps_real_rewards(env_id):
     assert max(reward for _, reward, *_ in steps) == 10
 
 
+@pytest.mark.parametrize(("env_id", "stickiness"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_atari_frames_makes_actions_as_sticky_as_the_id_says(env_id, stickiness):
+    env, taken = AtariFrames(gym.make(env_id), frame_skip=1), []
+    game_step = env.unwrapped.step
+    env.reset(seed=0)
+    env.unwrapped.step = lambda action: taken.append(action) or game_step(action)
+    asked = np.arange(1000) % 6
+    for action in asked:
+        env.step(action)
+    assert np.mean(taken != asked) == pytest.approx(stickiness, abs=0.04)
+    assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0
+
+
 def test_without_opencv_only_atari_fails_and_says_what_to_install(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     script = """

@@ -1,5 +1,4 @@
 import copy
-import errno
 import os
 import threading
 
@@ -166,18 +165,22 @@ def test_a_folder_belongs_to_one_run(tmp_path):
     assert DQNPlus.load(tmp_path / "checkpoint").num_timesteps == 24
 
 
-def test_a_full_disk_costs_neither_the_run_nor_its_last_checkpoint(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.6, 0.9, 0.999])
+def test_a_write_that_runs_out_of_room_costs_neither_the_run_nor_its_last_checkpoint(share, tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def fill_the_disk(local, _):
+    def take_the_room(local, _):
         if local["self"].num_timesteps == 30:
-            monkeypatch.setattr(os, "fsync", full)
+            room = int(share * (tmp_path / "checkpoint.zip").stat().st_size)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         return True
 
-    with pytest.warns(RuntimeWarning, match="No space left on device"):
-        model = small_model(Counter(), checkpoint_dir=tmp_path, checkpoint_interval=20).learn(60, fill_the_disk)
-    monkeypatch.undo()
+    try:
+        with pytest.warns(RuntimeWarning, match="Could not write the checkpoint .* File too large"):
+            model = small_model(Counter(), checkpoint_dir=tmp_path, checkpoint_interval=20).learn(60, take_the_room)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not (tmp_path / "checkpoint.partial").exists()
     assert DQNPlus.load(tmp_path / "checkpoint").num_timesteps == 20
     assert_same_weights(DQNPlus.resume(tmp_path, Counter(), device="cpu"), model)

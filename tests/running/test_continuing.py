@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
@@ -110,3 +111,11 @@ def test_loading_and_continuing_is_repeatable_only_with_a_seed(tmp_path):
     small_model(InvalidActionEnvDiscrete(9, 10, 4), exploration_final_eps=1).learn(20).save(tmp_path / "model")
     assert actions(3) == actions(3)
     assert actions(None) != actions(None)
+
+
+def test_files_that_sb3s_checkpoint_callback_saves_in_mid_step_continue_rightly(tmp_path):
+    small_model(Counter(), n_steps=1).learn(32, CheckpointCallback(30, tmp_path, "at", save_replay_buffer=True))
+    model = DQNPlus.load(tmp_path / "at_30_steps", Counter())
+    model.load_replay_buffer(tmp_path / "at_replay_buffer_30_steps")
+    batch = everything(model.learn(4, reset_num_timesteps=False).replay_buffer)
+    assert flat(batch.observations) == flat(batch.next_observations - 1) == [*range(29), *range(4)]

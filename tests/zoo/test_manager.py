@@ -87,7 +87,7 @@ def test_resume_says_what_is_missing(tmp_path):
 @pytest.mark.parametrize(("option", "n_updates"), [("", 100), ("--save-replay-buffer", 150)])
 def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates):
     options = "--env CartPole-v1 -n 400 -params learning_starts:200"
-    zoo(f"{option} {options}")
+    zoo(f"{option} {options} layer_norm:False")  # The recipe says otherwise, but the saved network stands.
     zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
     assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
     assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
