@@ -52,7 +52,7 @@ def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | N
     :param normalizer: Its statistics are built in. By default, those that the model learned with are.
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise ImportError('Exporting needs the `export` extra: pip install "sb3_dqnplus[export]"')
+        raise ImportError("Exporting needs the `export` extra: pip install onnx onnxscript")
     if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != model.observation_space:
         raise ValueError(f"The VecNormalize statistics are not those of {model.observation_space}.")
     scaling = model._observation_scaling() if normalizer is None else scaling_of(normalizer)

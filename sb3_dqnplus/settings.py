@@ -1,5 +1,6 @@
 """Completes and checks a model's arguments as a whole, and works out those of its policy and its buffer."""
 
+import inspect
 from typing import Any
 
 import psutil
@@ -72,7 +73,8 @@ def policy_kwargs(settings: dict[str, Any]) -> dict[str, Any]:
     policy_class, kwargs = settings["policy_class"], settings["policy_kwargs"]
     design = {name: settings[name] for name in Design._fields}
     if issubclass(policy_class, DQNPlusPolicy):
-        if misplaced := sorted(kwargs.keys() & design):
+        # A subclass may have an argument of its own by one of these names.
+        if misplaced := sorted((kwargs.keys() & design) - inspect.signature(policy_class).parameters.keys()):
             raise ValueError(f"Pass `{misplaced[0]}` to DQNPlus itself, not in `policy_kwargs`.")
         # A subclass need only take the arguments that are in use.
         return kwargs | {name: design[name] for name, usual in Design._field_defaults.items() if design[name] != usual}

@@ -2,12 +2,13 @@
 
 import os
 import pickle
-import sqlite3
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import portalocker
 
 FILE_NAME = "checkpoint.zip"
 
@@ -33,20 +34,21 @@ class CheckpointFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system frees the lock of a process that dies."""
-        # SQLite's is the portable lock at hand. Importing `filelock` adds an audit hook that slows CartPole by a tenth.
-        with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(closing(sqlite3.connect(self.path / "checkpoint.lock", timeout=0)))
-                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            except (OSError, sqlite3.Error) as error:
-                if "database is locked" in str(error):
-                    message = f"Another run is using {self.path}. Stop it, or choose another `checkpoint_dir`."
-                    raise ValueError(message) from None
-                raise ValueError(
-                    f"`checkpoint_dir` must be a folder that can be written to, not {self.path}: {error}"
-                ) from error
+        # Not `filelock`: importing it adds an audit hook, which slows a small model's run by a tenth.
+        lock = portalocker.Lock(self.path / "checkpoint.lock", timeout=0, fail_when_locked=True)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except portalocker.AlreadyLocked:
+            raise ValueError(
+                f"Another run is using {self.path}. Stop it, or choose another `checkpoint_dir`."
+            ) from None
+        except OSError as error:
+            raise ValueError(f"`checkpoint_dir` must be a folder that can be written to: {error}") from error
+        try:
             yield
+        finally:
+            lock.release()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -54,7 +56,7 @@ class CheckpointFolder:
         with self.locked():
             if self._stamp() not in (None, self._ours):
                 raise ValueError(
-                    f"{self.path} holds the checkpoint of another run. Finish that with `DQNPlus.resume(folder, env)` "
+                    f"{self.path} holds the checkpoint of another run. Take that up with `DQNPlus.resume(folder, env)` "
                     f"or `dqnplus resume RUN_DIR`, delete its {FILE_NAME}, or choose another `checkpoint_dir`."
                 )
             yield

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.running.reach import EndingKeeper
@@ -25,7 +26,7 @@ KEPT_NAMES = frozenset(
     {"render_mode", "metadata", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
     | {"class_attributes", "results_writer", "_dqnplus_visit"}
 )
-UNCHANGING = (int, float, str, bytes, tuple, type, types.NoneType, types.FunctionType, gym.Space)
+UNCHANGING = (int, float, str, bytes, tuple, type, types.NoneType, types.FunctionType, gym.Space, gym.Env)
 
 
 def _package(value: Any) -> str:
@@ -43,19 +44,27 @@ def _is_unimportable(value: Any) -> bool:
 
 def _is_state(name: str, value: Any) -> bool:
     is_art = _package(value[0] if isinstance(value, list) and value else value) == "pygame"
-    is_part = isinstance(value, types.ModuleType | EndingKeeper | gym.Env | VecEnv) or _is_unimportable(value)
+    is_part = isinstance(value, types.ModuleType | EndingKeeper | VecEnv) or _is_unimportable(value)
     return not (name in KEPT_NAMES or is_art or is_part)
+
+
+def _held_by(function: types.FunctionType) -> list[Any]:
+    return [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
 
 
 def _states(layers: list[Any]) -> list[dict[str, Any]]:
     states = [{name: value for name, value in vars(layer).items() if _is_state(name, value)} for layer in layers]
     replaced = {id(value) for state in states for value in state.values() if not isinstance(value, UNCHANGING)}
     for layer, state in zip(layers, states, strict=True):
-        for name in vars(layer).keys() - state.keys():
-            if any(
-                id(cell.cell_contents) in replaced for cell in getattr(vars(layer)[name], "__closure__", None) or ()
-            ):
-                raise TypeError(f"its `{name}` is a closure over its state")
+        # A closure stays the new env's own, which is right only if it holds what the old one did.
+        for name, function in vars(layer).items():
+            if isinstance(function, types.FunctionType) and _is_unimportable(function):
+                if replaced.intersection(map(id, _held_by(function))):
+                    raise TypeError(f"its `{name}` is a closure over its state")
+                numbers = [
+                    held for held in _held_by(function) if isinstance(held, int | float | np.generic | np.ndarray)
+                ]
+                state.setdefault("_closures", {})[name] = [np.asarray(each).tobytes() for each in numbers]
         if type(state.get("ale")).__name__ == "ALEInterface":
             state["_emulator"] = state.pop("ale").cloneState(include_rng=True)
     return states
@@ -81,6 +90,14 @@ class _Pickler(pickle.Pickler):
         is_plain = _package(value) in self._packages and not isinstance(value, gym.utils.EzPickle)
         if not (is_plain or inspect.isclass(value) or inspect.isroutine(value)):
             raise TypeError(f"it holds a {type(value).__module__}.{type(value).__name__}")
+        if (
+            type(value) is np.ndarray
+            and type(base := value.base) is np.ndarray
+            and base.flags.forc
+            and not value.dtype.hasobject
+        ):
+            # Pickle would make a copy, and writes to the view would no longer reach its base.
+            return np.ndarray, (value.shape, value.dtype, base, value.ctypes.data - base.ctypes.data, value.strides)
         return NotImplemented
 
 
@@ -110,7 +127,11 @@ def dumps(layers: list[Any]) -> bytes:
 
 
 def load_into(layers: list[Any], saved: bytes) -> None:
-    for layer, state in zip(layers, _Unpickler(io.BytesIO(saved), layers).load(), strict=True):
+    states = _Unpickler(io.BytesIO(saved), layers).load()
+    for state, live in zip(states, _states(layers), strict=True):
+        if state.pop("_closures", None) != live.get("_closures"):
+            raise ValueError("the numbers in its closures differ")
+    for layer, state in zip(layers, states, strict=True):
         if "_emulator" in state:
             layer.ale.restoreState(state.pop("_emulator"))
         vars(layer).update(state)

@@ -18,7 +18,9 @@ def _layers(env: Any) -> list[Any]:
         return [env, *_layers(env.venv)] if isinstance(env, VecEnvWrapper) else []
     layers = [env]
     for layer in layers:
-        layers += [held for held in vars(layer).values() if isinstance(held, gym.Env) and held not in layers]
+        for held in vars(layer).values():
+            if isinstance(held, gym.Env) and id(held) not in map(id, layers):
+                layers.append(held)
     return layers
 
 

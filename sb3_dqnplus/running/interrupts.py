@@ -51,6 +51,8 @@ class Interrupts:
         number, self.pending = self.pending, None
         if number is not None:
             signal.raise_signal(number)
+            if signal.getsignal(number) == signal.SIG_DFL:  # A container's first process is immune to it.
+                raise SystemExit(128 + number)
 
 
 def _swap_handlers(_env: Any, handlers: list[Any]) -> list[Any]:

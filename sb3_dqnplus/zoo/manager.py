@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
@@ -63,6 +64,7 @@ class Manager(ExperimentManager):
             saved["checkpoint_dir"] = os.path.abspath(folder)
         elif clean("checkpoint_interval", hyperparams.get("checkpoint_interval")):
             hyperparams["checkpoint_dir"] = self.save_path
+        self._saved_config = saved
         return hyperparams, saved
 
     def _repeat_trial(self, number: int) -> None:
@@ -96,7 +98,20 @@ class Manager(ExperimentManager):
         """As with `policy_kwargs`, the saved network's design stands, whatever the recipe says today."""
         from_recipe = set(Design._fields) - set(self.custom_hyperparams or ())
         kept = {name: value for name, value in hyperparams.items() if name not in from_recipe}
-        return super()._load_pretrained_agent(kept, env)
+        model = super()._load_pretrained_agent(kept, env)
+        for name in from_recipe:
+            value = getattr(model, name)
+            if name in hyperparams and clean(name, hyperparams[name]) != value:
+                print(f"Keeping the saved network's {name}={value!r}, not the recipe's {hyperparams[name]!r}")
+                self._saved_config[name] = value
+        return model
+
+    def setup_experiment(self) -> Any:
+        # Runs may take turns in one `checkpoint_dir`, and this tells whose checkpoint is there.
+        self.args.run_id = uuid.uuid4().hex
+        if results := super().setup_experiment():
+            vars(results[0])["_zoo_run_id"] = self.args.run_id
+        return results
 
     def create_callbacks(self) -> None:
         super().create_callbacks()

@@ -72,9 +72,9 @@ def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | 
     run = RunFolder(folder)
     if run.args["algo"] != ALGO:
         raise ValueError(f"{folder} is a run of {run.args['algo']}, not of {ALGO}.")
-    if not run.checkpoint.is_file():
+    if run.checkpoint is None:
         raise FileNotFoundError(
-            f"There is no {run.checkpoint}. Train with `-params checkpoint_interval:STEPS` to keep one, "
+            f"{folder} has no checkpoint of its own. Train with `-params checkpoint_interval:STEPS` to keep one, "
             "or continue from a saved model with `rl_zoo3.train -i`."
         )
     run.register_envs()

@@ -12,8 +12,10 @@ import yaml
 from rl_zoo3 import utils as zoo
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_dqnplus import DQNPlus
+from sb3_dqnplus import DQNPlus, files
+from sb3_dqnplus.arguments import clean
 from sb3_dqnplus.running.checkpoint_folder import FILE_NAME
+from sb3_dqnplus.running.saving import FORMAT_VERSION
 
 
 class RunFolder:
@@ -50,9 +52,15 @@ class RunFolder:
         """The recipe, with `-params` applied."""
         return self._read("config.yml", needed="policy")
 
-    @property
-    def checkpoint(self) -> Path:
-        return Path(self.config.get("checkpoint_dir") or self.path) / FILE_NAME
+    @cached_property
+    def checkpoint(self) -> Path | None:
+        """Its checkpoint, unless it has none, or another run has since used its `checkpoint_dir`."""
+        elsewhere = clean("checkpoint_dir", self.config.get("checkpoint_dir"))
+        if not (path := Path(elsewhere or self.path) / FILE_NAME).is_file():
+            return None
+        if elsewhere and files.checked_attributes(path, FORMAT_VERSION).get("_zoo_run_id") != self.args.get("run_id"):
+            return None
+        return path
 
     def register_envs(self) -> None:
         for package in self.args["gym_packages"]:
@@ -61,12 +69,12 @@ class RunFolder:
     def latest_model(self) -> tuple[Path, DQNPlus]:
         """The final model or the checkpoint, whichever is further on; or else the newest that the run has saved."""
         final = self.path / f"{self.settings_path.name}.zip"
-        saved = [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path.is_file()]
+        saved = [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path]
         if not saved:
             raise FileNotFoundError(f"{self.path} holds no saved model yet.")
         self.register_envs()
         # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
-        paths = [path for path in (final, self.checkpoint) if path in saved] or [max(saved, key=os.path.getmtime)]
+        paths = [path for path in saved if path in (final, self.checkpoint)] or [max(saved, key=os.path.getmtime)]
         return max(((path, DQNPlus._load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
 
     def make_env(self, model: DQNPlus) -> VecEnv:

@@ -77,3 +77,13 @@ def test_a_q_networks_own_way_of_choosing_is_used():
 
     model = small_model(Counter(), ContraryPolicy)
     assert model.predict([3.0], deterministic=True)[0] == model.q_values([3.0]).argmin()
+
+
+def test_a_subclass_may_have_an_argument_named_as_one_of_ours():
+    class Own(DQNPlusPolicy):
+        def __init__(self, *args, layer_norm=None, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.own_setting = layer_norm
+
+    policy = small_model(Counter(), Own, policy_kwargs={"layer_norm": "mine"}).policy
+    assert (policy.own_setting, policy.design.layer_norm) == ("mine", False)

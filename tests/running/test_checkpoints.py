@@ -149,6 +149,7 @@ def test_an_appended_log_holds_each_episode_once(tmp_path):
 
 def test_a_folder_belongs_to_one_run(tmp_path):
     def intrude(*_):
+        (tmp_path / "checkpoint.lock").read_bytes()  # As a backup would, which frees some kinds of lock.
         with pytest.raises(ValueError, match="Another run is using"):
             small_model(Counter(), checkpoint_dir=tmp_path)
         with pytest.raises(ValueError, match="Another run is using"):
@@ -289,3 +290,48 @@ def test_a_closure_over_an_envs_state_is_not_split_from_it(tmp_path):
     small_model(make_env(), checkpoint_dir=tmp_path).learn(8, stop_at(4))
     with pytest.warns(UserWarning, match="its `note` is a closure over its state"):
         DQNPlus.resume(tmp_path, make_env())
+
+
+class Tangled(Counter):
+    """It writes through a view of its state, and turns from one env that it holds to another."""
+
+    def __init__(self):
+        super().__init__(length=9)
+        self.state = np.zeros((2, 3), order="F")
+        self.corner = self.state[1:, ::-2]
+        self.easy, self.hard = Counter(reward=1.0), Counter(reward=-3.0)
+        self.active = self.easy
+
+    def step(self, action):
+        self.corner += 0.1
+        self.active = self.hard if self.count % 4 else self.easy if self.active is self.hard else self.active
+        observation, _, *rest = super().step(action)
+        return observation, self.state[1, 2] + self.active.reward, *rest
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_views_and_aliases_within_an_env_stay_joined(tmp_path):
+    small_model(Tangled(), checkpoint_dir=tmp_path).learn(80, stop_at(30))
+    DQNPlus.resume(tmp_path, Tangled(), stop_at(50), device="cpu")
+    assert_same_weights(DQNPlus.resume(tmp_path, Tangled(), device="cpu"), small_model(Tangled()).learn(80))
+
+
+def test_a_closure_that_holds_other_numbers_is_noticed(tmp_path):
+    def make_env(goal):
+        env = Counter()
+        env.distance = lambda place: abs(place - goal)
+        return env
+
+    small_model(make_env(1), checkpoint_dir=tmp_path).learn(8, stop_at(4))
+    with pytest.warns(UserWarning, match="numbers in its closures differ"):
+        DQNPlus.resume(tmp_path, make_env(2))
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_gymnasiums_wrappers_are_captured(tmp_path):
+    def make_env():
+        env = gym.wrappers.NormalizeObservation(gym.wrappers.ClipReward(gym.make("CartPole-v1"), 0, 0.5))
+        return gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(env, 2))
+
+    small_model(make_env(), checkpoint_dir=tmp_path).learn(80, stop_at(30))
+    assert_same_weights(DQNPlus.resume(tmp_path, make_env(), device="cpu"), small_model(make_env()).learn(80))

@@ -19,6 +19,7 @@ from stable_baselines3.common.monitor import load_results
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
+from sb3_dqnplus.zoo.run_folder import RunFolder
 from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
 
 HER = shlex.quote("replay_buffer_class:'HerReplayBuffer'")
@@ -73,6 +74,15 @@ def test_resume_finishes_a_zoo_run_as_if_unbroken_and_continues_its_logs(folder,
     assert len(list(tmp_path.glob("boards/CartPole-v1/DQNPlus_2/events*"))) == 2
 
 
+def test_resume_does_not_take_the_checkpoint_of_a_later_run():
+    for _ in range(2):
+        Path("shared/checkpoint.zip").unlink(missing_ok=True)
+        zoo("--env CartPole-v1 -n 8 --seed 0 -params \"checkpoint_dir:'shared'\"")
+    main(["resume", "logs/dqnplus/CartPole-v1_2"])
+    with pytest.raises(SystemExit, match="no checkpoint of its own"):
+        main(["resume", "logs/dqnplus/CartPole-v1_1"])
+
+
 def test_resume_says_what_is_missing(tmp_path):
     zoo("--env CartPole-v1 -n 8")
     for folder, message in [
@@ -91,6 +101,7 @@ def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates
     zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
     assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
     assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
+    assert RunFolder("logs/dqnplus/CartPole-v1_2").config["layer_norm"] is False
 
 
 def test_training_evaluation_and_enjoy_take_no_illegal_action(capsys):
