@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.harness import Table, new_processes, seconds_per_call
-from benchmarks.workloads import make_model
+from benchmarks.workloads import OFF, make_model
 
 SECONDS = 4.0
 SB3 = "stable_baselines3"
@@ -118,7 +118,7 @@ def sharing(workload: str) -> Table:
 
 
 RAINBOW = {"double_q": True, "dueling": True, "n_steps": 3, "prioritized": True, "head": "categorical", "noisy": True}
-OFF_IN_THE_ZOO = ("-params", "double_q:False", "dueling:False", "n_steps:1", "prioritized:False")
+OFF_IN_THE_ZOO = ("-params", *(f"{name}:{value!r}" for name, value in OFF.items()))
 TABLES = {
     "atari": Table("steps/s", speeds("atari", {"SB3": SB3}, fp32=True) | {"Tianshou": tianshou_atari}),
     "rainbow": Table("steps/s", {"Tianshou": partial(tianshou_atari, rainbow=True)} | ours_on_atari(**RAINBOW)),

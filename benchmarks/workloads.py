@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False}
+OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "loss": "huber"}
+ON = {"n_steps": 3, "loss": "huber", "target_update_interval": None}  # The window and the loss are Tianshou's.
 CARTPOLE_DEFAULTS = {"policy": "MlpPolicy", "learning_rate": 1e-4, "target_update_interval": 10_000}
 WORKLOADS: dict[str, dict[str, Any]] = {
     "atari": {
@@ -59,7 +60,7 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     if library == "off":
         return DQNPlus(env=env, **OFF | arguments)
     if library == "on":
-        return DQNPlus(env=env, **arguments | {"target_update_interval": None})
+        return DQNPlus(env=env, **arguments | ON)
     if library == "sbx":  # Its default network is wider than SB3's.
         arguments.setdefault("policy_kwargs", {"net_arch": [64, 64]})
     if library == "sb3_contrib":  # These two defaults differ from DQN's.

@@ -4,19 +4,32 @@ default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
 
-# The zoo's DQN recipe with all five additions on.
+# Tuned on Ms. Pac-Man for a CPU: a small picture, a small network, and large batches from many envs.
 atari:
   env_wrapper:
-    - sb3_dqnplus.envs.atari.AtariFrames
+    - sb3_dqnplus.envs.atari.AtariFrames:
+        screen_size: 46
   frame_stack: 4
-  policy: CnnPolicy
-  n_timesteps: !!float 1e7
-  buffer_size: 1000000
-  learning_starts: 20000
-  learning_rate: !!float 1e-4
-  tau: 0.0005
-  reward_clip: 1
-  exploration_fraction: 0.1
+  # Clipped rewards would make a ghost worth no more than a pellet.
+  normalize: dict(norm_obs=False)
+  policy: SmallCnnPolicy
+  policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
+  layer_norm: true
+  n_timesteps: !!float 1e6
+  n_envs: 32
+  train_freq: 1
+  batch_size: 128
+  buffer_size: 500000
+  learning_starts: 10000
+  learning_rate: lin_2e-3
+  gamma: 0.98
+  n_steps: 10
+  head: categorical
+  support: [-4, 16]
+  double_q: false
+  prioritized: false
+  target_update_interval: 2000
+  exploration_fraction: 0.04
   exploration_final_eps: 0.01
 
 # The lake has few distinct pictures and each is computed once, so many envs and large batches cost little.
@@ -102,6 +115,7 @@ MountainCar-v0:
   train_freq: 16
   gradient_steps: 8
   exploration_final_eps: 0.07
+  loss: huber
 
 LunarLander-v3:
   <<: *classic

@@ -46,7 +46,7 @@ class DQNPlus(SavingDQN):
     :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
         if `target_update_interval` is given.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
-    :param n_steps: Rewards to sum before bootstrapping. By default 3, or 1 with a buffer class that is not ours.
+    :param n_steps: Rewards to sum before bootstrapping. By default 5, or 1 with a buffer class that is not ours.
     :param exploration_initial_eps: By default 1, or 0 if `noisy`.
     :param exploration_final_eps: By default 0.05, or 0 if `noisy`.
     :param double_q: Let the online network pick the next action, and the target network value it.
@@ -57,7 +57,7 @@ class DQNPlus(SavingDQN):
     :param per_beta: Initial exponent of the importance weights. It rises to 1 over the run.
     :param per_eps: Added to each priority, so that every transition can be drawn.
     :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
-    :param loss: Of the scalar head: "huber" or "mse".
+    :param loss: Of the scalar head: "mse", or "huber" as in SB3.
     :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
     :param head: "scalar", or one that learns the distribution of returns: "categorical", "quantile" or "implicit".
     :param n_atoms: How many returns describe a distribution. By default 51, 200 and 32 for those three heads.
@@ -118,7 +118,7 @@ class DQNPlus(SavingDQN):
         per_beta: float = 0.4,
         per_eps: float = 1e-6,
         greedy_fraction: float = 0.6,
-        loss: str = "huber",
+        loss: str = "mse",
         reward_clip: float | None = None,
         head: str = "scalar",
         n_atoms: int | None = None,

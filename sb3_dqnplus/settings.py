@@ -29,7 +29,7 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
         "learning_rate": 1e-4 if has_images else 5e-4,
         "tau": SOFT_TAU if given["target_update_interval"] is None else 1.0,
         "target_update_interval": 1,
-        "n_steps": given["replay_buffer_kwargs"].get("n_steps", 3 if is_ours else 1),
+        "n_steps": given["replay_buffer_kwargs"].get("n_steps", 5 if is_ours else 1),
         "prioritized": is_ours,
         "exploration_initial_eps": 0.0 if is_noisy else 1.0,
         "exploration_final_eps": 0.0 if is_noisy else 0.05,

@@ -23,8 +23,8 @@ def test_takes_dqns_arguments_in_order_with_all_five_additions_on():
     assert list(inspect.signature(DQNPlus).parameters)[: len(theirs)] == theirs
     model = DQNPlus("MlpPolicy", "CartPole-v1")
     assert isinstance(model, DQN)
-    assert (model.double_q, model.dueling, model.n_steps, model.prioritized) == (True, True, 3, True)
-    assert (model.tau, model.target_update_interval) == (0.005, 1)
+    assert (model.double_q, model.dueling, model.n_steps, model.prioritized) == (True, True, 5, True)
+    assert (model.tau, model.target_update_interval, model.loss) == (0.005, 1, "mse")
 
 
 @pytest.mark.parametrize("n_envs", [1, 3])

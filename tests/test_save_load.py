@@ -102,6 +102,8 @@ def test_a_model_saved_by_sb3s_dqn_gives_the_same_values_and_trains_on(tmp_path)
     ours = DQNPlus.load(tmp_path / "model", Counter(), device="cpu")
     assert ours.q_values([2.0]) == pytest.approx(theirs.q_net(th.tensor([[2.0]]))[0].tolist(), abs=1e-6)
     assert ours.learn(40)._n_updates == 12
+    assert (ours.loss, ours.n_steps) == ("huber", 1)
+    assert DQNPlus.load(tmp_path / "model", loss="mse").loss == "mse"
 
 
 def test_a_model_of_a_newer_format_is_refused(tmp_path):

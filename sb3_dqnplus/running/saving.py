@@ -113,8 +113,10 @@ class SavingDQN(ContinuingDQN):
         path = files.located(path, "zip")
         saved = files.checked_attributes(path, FORMAT_VERSION)
         _require_same_design(saved, kwargs, path)
-        if "format_version" not in saved and "replay_buffer_class" not in kwargs:
-            kwargs = _our_buffer_for_sb3s(saved) | kwargs
+        if "format_version" not in saved:  # SB3's DQN saved it.
+            kwargs.setdefault("loss", "huber")
+            if "replay_buffer_class" not in kwargs:
+                kwargs = _our_buffer_for_sb3s(saved) | kwargs
         with generators.left_as_they_were():
             model = super().load(path, *args, **kwargs)
         model._owes_seeding = True

@@ -29,13 +29,21 @@ def test_every_recipe_trains(entry, tmp_path):
     assert model._n_updates > 0
 
 
-@pytest.mark.parametrize("config", ["rainbow.yml", "data_efficient_rainbow.yml"])
-def test_the_rainbow_configs_are_found_by_name_and_train(config, tmp_path):
-    brief = {"learning_starts": 60, "batch_size": 4}
+@pytest.mark.parametrize(
+    ("config", "head", "noisy"),
+    [
+        ("rainbow.yml", "categorical", True),
+        ("data_efficient_rainbow.yml", "categorical", True),
+        ("gpu_atari.yml", "categorical", False),
+        ("nature_atari.yml", "scalar", False),
+    ],
+)
+def test_our_other_configs_are_found_by_name_and_train(config, head, noisy, tmp_path):
+    brief = {"n_envs": 1, "learning_starts": 60, "batch_size": 4}
     experiment = manager("ALE/Pong-v5", tmp_path, config=config, n_timesteps=70, hyperparams=brief)
     model, _ = experiment.setup_experiment()
     experiment.learn(model)
-    assert (model.head, model.noisy, model.exploration_rate, model._n_updates > 0) == ("categorical", True, 0, True)
+    assert (model.head, model.noisy, model.exploration_rate == 0, model._n_updates > 0) == (head, noisy, noisy, True)
 
 
 def test_other_configs_are_left_alone(tmp_path):

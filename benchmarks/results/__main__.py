@@ -1,0 +1,40 @@
+"""Rewrite the tables and curves of docs/results.md from docs/data."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.results import data, tables
+from sb3_dqnplus.report import style
+
+CURVES = {
+    "atari": "Training score",
+    "tuned": "Training score",
+    "switches": "Training score",
+    "overestimation": "Learned minus exact value",
+}
+
+
+def draw(study: str, quantity: str) -> Figure:
+    """A panel for each task, with each contender's mean over seeds and a band from its worst seed to its best."""
+    rows = data.read(study)
+    contenders = sorted(set(rows.contender))
+    figure, panels = style.new_figure(1, rows.task.nunique(), 3.4)
+    lines = {}
+    for axes, (task, task_rows) in zip(panels, rows.groupby("task"), strict=True):
+        for contender, runs in task_rows.groupby("contender"):
+            curves, place = data.curves(runs).dropna(axis=1, how="all"), contenders.index(contender)
+            steps = (curves.columns + 0.5) / data.N_CURVE_POINTS * np.median(runs.steps)
+            color, dashes = style.COLORS[place], style.DASHES[place % len(style.DASHES)]
+            (lines[contender],) = axes.plot(steps, curves.mean(), dashes, color=color)
+            axes.fill_between(steps, curves.min(), curves.max(), color=color, alpha=0.12, linewidth=0)
+        axes.set_title(task, fontsize="medium")
+        style.label(axes, "Steps", quantity if axes is panels[0] else "")
+    style.add_legend(figure, [lines[name] for name in contenders], contenders)
+    return figure
+
+
+if __name__ == "__main__":
+    for study, quantity in CURVES.items():
+        draw(study, quantity).savefig(data.DOCS / "images" / f"{study}.png", dpi=100)
+    page = data.DOCS / "results.md"
+    page.write_text(tables.filled_in(page.read_text("utf-8")), "utf-8")

@@ -1,0 +1,4 @@
+# Constructor defaults, for either algorithm.
+default:
+  policy: MlpPolicy
+  n_timesteps: 100000

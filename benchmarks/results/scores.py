@@ -1,0 +1,96 @@
+"""Train through rl-zoo3's own command, time it, and score each final model."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from rl_zoo3.utils import ALGOS, create_test_env, get_saved_hyperparams
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from benchmarks.results import data
+from benchmarks.results.studies import STUDIES, Run
+from sb3_dqnplus.envs.lake_odds import success_probability
+from sb3_dqnplus.zoo.run_folder import RunFolder
+
+N_GAMES, SCORING_SEED = 100, 10_000
+SHORTEST_PATHS = {"FrozenLakeCropNoSlip-v0": 6}  # Any longer path counts as a failure.
+
+
+def train(run: Run, seed: int, folder: str) -> float:
+    """Return the seconds that the whole command took."""
+    options = ["--algo", run.algo, "--env", run.env_id, "--seed", str(seed), "-f", folder, *run.options]
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "rl_zoo3.train", *options], cwd=data.DOCS.parent, stdout=subprocess.DEVNULL, check=True
+    )
+    return time.perf_counter() - start
+
+
+def final_scores(model: Any, env_id: str, settings: Path) -> list[float]:
+    """A lake's exact chance of success, or else the real score of each greedy game."""
+    if env_id.startswith("FrozenLakeCrop"):
+        return [success_probability(model, gym.make(env_id, max_episode_steps=SHORTEST_PATHS.get(env_id)))]
+    recipe, statistics = get_saved_hyperparams(str(settings), norm_reward=False, test_mode=True)
+    env_kwargs = RunFolder(settings.parent).args["env_kwargs"]
+    envs = create_test_env(env_id, 20, statistics, SCORING_SEED, None, False, recipe, env_kwargs, DummyVecEnv)
+    return evaluate_policy(model, envs, N_GAMES, return_episode_rewards=True)[0]  # type: ignore[return-value]
+
+
+def training_curve(folder: Path) -> str:
+    """The mean score of the games that ended in each equal part of the run."""
+    games = load_results(str(folder))
+    steps = games["l"].cumsum()
+    parts = (steps - 1) * data.N_CURVE_POINTS // steps.max()
+    means = games["r"].groupby(parts).mean().reindex(range(data.N_CURVE_POINTS))
+    return " ".join(f"{mean:.4g}" for mean in means)
+
+
+def measure(run: Run, seed: int, folder: str) -> dict[str, Any]:
+    seconds = train(run, seed, folder)
+    saved = max(Path(folder).glob(f"{run.algo}/*/{run.env_id.replace('/', '-')}.zip"), key=os.path.getmtime)
+    model = ALGOS[run.algo].load(saved, buffer_size=1)
+    scores = final_scores(model, run.env_id, saved.with_suffix(""))
+    return {
+        "steps": model.num_timesteps,
+        "threads": th.get_num_threads(),
+        "seconds": round(seconds, 1),
+        "score": round(np.mean(scores), 4),
+        "standard_error": round(np.std(scores) / len(scores) ** 0.5, 2),
+        "curve": training_curve(saved.parent),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--tasks", nargs="+", help="env ids; by default, all in the study")
+    parser.add_argument("--contenders", nargs="+", help="by default, all in the study")
+    parser.add_argument("--seeds", type=int, nargs="+", help="by default, those of each run")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the logs and models here")
+    args = parser.parse_args()
+    runs = [
+        run
+        for run in STUDIES[args.study]
+        if run.env_id in (args.tasks or [run.env_id]) and run.contender in (args.contenders or [run.contender])
+    ]
+    if not runs:
+        parser.error(f"{args.study} has only {[(run.env_id, run.contender) for run in STUDIES[args.study]]}")
+    for run in runs:
+        for seed in args.seeds or run.seeds:
+            with tempfile.TemporaryDirectory() as scratch:
+                figures = measure(run, seed, os.path.abspath(args.keep or scratch))
+            data.record(args.study, run.env_id, run.contender, seed, **figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The tables of docs/results.md, worked out from docs/data."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import pandas as pd
+from scipy import stats
+
+from benchmarks.results import data
+
+Rows = Iterator[Iterable[str]]
+
+
+def half_interval(values: pd.Series) -> float:
+    """Half the width of the 95% confidence interval of their mean, by Student's t."""
+    return values.sem() * stats.t.ppf(0.975, len(values) - 1)
+
+
+def _mean(values: pd.Series, digits: int, sign: str = "") -> str:
+    return f"{values.mean():{sign}.{digits}f} ± {half_interval(values):.{digits}f}"
+
+
+def _time(seconds: pd.Series) -> str:
+    median = seconds.median()
+    return f"{median:.0f} s" if median < 300 else f"{median / 60:.0f} min"
+
+
+def scores(study: str) -> Rows:
+    yield "Task", "Agent", "Steps", "Time", "Median", "Each seed, from 1"
+    for (task, contender), runs in data.read(study).groupby(["task", "contender"]):
+        shown = "{:.3f}".format if task.startswith("FrozenLake") else "{:,.0f}".format
+        steps = f"{round(runs.steps.median(), -3):,.0f}"
+        each = " / ".join(map(shown, runs.score))
+        yield f"`{task}`", contender, steps, _time(runs.seconds), shown(runs.score.median()), each
+
+
+def switches() -> Rows:
+    yield "Task", "Switches", "Final score", "Mean score while training", "Time"
+    for (task, contender), runs in data.read("switches").groupby(["task", "contender"]):
+        digits = int(task.startswith("MinAtar"))
+        training = data.curves(runs).mean(axis=1)
+        yield f"`{task}`", contender, _mean(runs.score, digits), _mean(training, digits), _time(runs.seconds)
+
+
+def cliffwalk() -> Rows:
+    medians = data.read("cliffwalk").astype({"task": int}).pivot_table("updates", "task", "contender", "median")
+    yield "States", "Uniform", "Proportional", "Rank"
+    for size, row in medians.iterrows():
+        fewer = (f"{row[name]:,.0f} ({row.Uniform / row[name]:.1f}x fewer)" for name in ("Proportional", "Rank"))
+        yield str(size), f"{row.Uniform:,.0f}", *fewer
+
+
+def overestimation() -> Rows:
+    excess = data.read("overestimation").pivot_table("excess", "seed", "contender")
+    yield "Plain targets", "Double targets", "Difference, seed by seed"
+    yield (_mean(values, 3, "+") for values in (excess.Plain, excess.Double, excess.Double - excess.Plain))
+
+
+def markdown(name: str) -> str:
+    special = {table.__name__: table for table in (switches, cliffwalk, overestimation)}
+    header, *lines = (f"| {' | '.join(row)} |\n" for row in (special[name]() if name in special else scores(name)))
+    return "".join([header, "|---" * (header.count("|") - 1) + "|\n", *lines])
+
+
+def filled_in(page: str) -> str:
+    """`page` with the table after each `<!-- table: NAME -->` made anew."""
+    return re.sub(r"(<!-- table: (\w+) -->\n)(\|.*\n)*", lambda found: found[1] + markdown(found[2]), page)

@@ -1,0 +1,17 @@
+# The zoo's DQN recipe for Atari, with all five additions on. Unmeasured: it has not been run to the end.
+
+atari:
+  env_wrapper:
+    - sb3_dqnplus.envs.atari.AtariFrames
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  buffer_size: 1000000
+  learning_starts: 20000
+  learning_rate: !!float 1e-4
+  tau: 0.0005
+  n_steps: 3
+  loss: huber
+  reward_clip: 1
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.01
