@@ -17,7 +17,7 @@ from sb3_dqnplus import DQNPlus
 ROLLOUT = 2048  # MaskablePPO collects whole rollouts, so steps are equal only at multiples of this.
 WIDE = {"policy_kwargs": {"net_arch": [256]}}  # The default 64 units cannot tell 80 states apart well.
 # No action changes the next state, so all that counts is to try each one, and to remember it from one try.
-TUNED = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False, "train_freq": 1, "batch_size": 128}
+TUNED = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False, "train_freq": 1, "loss": "huber"}
 CONTENDERS = {
     "MaskablePPO": MaskablePPO,
     "MaskablePPO, wide": partial(MaskablePPO, **WIDE),

@@ -22,5 +22,14 @@ if __name__ == "__main__":
             print(f"{model.num_timesteps:>9,} steps: {speed:,.0f} a second, {resident() / 1e6:.1f} MB", flush=True)
         return True
 
-    model = DQNPlus("MlpPolicy", make_vec_env("CartPole-v1", 4), buffer_size=100_000, gradient_steps=4, seed=0)
+    model = DQNPlus(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", 4),
+        buffer_size=100_000,
+        batch_size=32,
+        gradient_steps=4,
+        n_steps=3,
+        loss="huber",
+        seed=0,
+    )
     model.learn(n_steps, report)

@@ -5,7 +5,7 @@ from typing import Any
 
 OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "loss": "huber"}
 ON = {"n_steps": 3, "loss": "huber", "target_update_interval": None}  # The window and the loss are Tianshou's.
-CARTPOLE_DEFAULTS = {"policy": "MlpPolicy", "learning_rate": 1e-4, "target_update_interval": 10_000}
+CARTPOLE_DEFAULTS = {"policy": "MlpPolicy", "learning_rate": 1e-4, "batch_size": 32, "target_update_interval": 10_000}
 WORKLOADS: dict[str, dict[str, Any]] = {
     "atari": {
         "policy": "CnnPolicy",

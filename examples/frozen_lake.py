@@ -21,6 +21,7 @@ model = DQNPlus(
     batch_size=256,
     train_freq=4,
     tau=0.003,
+    loss="huber",
     n_steps=1,
     prioritized=False,
     exploration_fraction=0.3,

@@ -92,36 +92,42 @@ Acrobot-v1: &classic
   policy: MlpPolicy
   policy_kwargs: dict(net_arch=[128, 128])
   n_timesteps: !!float 1e5
+  train_freq: 2
   batch_size: 128
   buffer_size: 100000
   learning_starts: 1000
-  learning_rate: lin_1e-3
-  exploration_fraction: 0.2
+  learning_rate: lin_2e-3
+  prioritized: false
+  exploration_final_eps: 0.02
 
 CartPole-v1:
   <<: *classic
-  n_timesteps: !!float 5e4
+  policy_kwargs: dict(net_arch=[64, 64])
   layer_norm: true
+  n_timesteps: !!float 5e4
+  train_freq: 4
+  learning_rate: lin_1e-3
+  n_steps: 3
+  loss: huber
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.05
 
 MountainCar-v0:
   <<: *classic
   n_timesteps: !!float 1.2e5
+  train_freq: 16
+  gradient_steps: 8
   buffer_size: 10000
   learning_rate: lin_4e-3
   gamma: 0.98
-  n_steps: 5
-  prioritized: false
-  target_update_interval: 600
-  train_freq: 16
-  gradient_steps: 8
-  exploration_final_eps: 0.07
   loss: huber
+  target_update_interval: 600
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.07
 
 LunarLander-v3:
   <<: *classic
-  n_timesteps: !!float 2e5
-  learning_rate: lin_2e-3
+  layer_norm: true
+  train_freq: 1
   gamma: 0.995
-  train_freq: 2
-  prioritized: false
-  loss: mse
+  n_steps: 3

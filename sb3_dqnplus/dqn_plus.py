@@ -42,7 +42,8 @@ class DQNPlus(SavingDQN):
 
     It takes every argument of `DQN`. These are new, or have a new default:
 
-    :param learning_rate: By default 5e-4, or 1e-4 if the observation holds an image.
+    :param learning_rate: By default 1e-3, or 1e-4 if the observation holds an image.
+    :param batch_size: By default 128, or 32 if the observation holds an image.
     :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
         if `target_update_interval` is given.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
@@ -89,7 +90,7 @@ class DQNPlus(SavingDQN):
         learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         tau: float | None = None,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 4,
@@ -144,7 +145,7 @@ class DQNPlus(SavingDQN):
             learning_rate,  # type: ignore[arg-type]
             buffer_size,
             learning_starts,
-            batch_size,
+            batch_size,  # type: ignore[arg-type]
             tau,  # type: ignore[arg-type]
             gamma,
             train_freq,

@@ -26,7 +26,8 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     has_images = bool(image_keys(given["observation_space"]))
     is_noisy = clean("noisy", given["noisy"])
     defaults = {
-        "learning_rate": 1e-4 if has_images else 5e-4,
+        "learning_rate": 1e-4 if has_images else 1e-3,
+        "batch_size": 32 if has_images else 128,
         "tau": SOFT_TAU if given["target_update_interval"] is None else 1.0,
         "target_update_interval": 1,
         "n_steps": given["replay_buffer_kwargs"].get("n_steps", 5 if is_ours else 1),

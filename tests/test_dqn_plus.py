@@ -70,7 +70,7 @@ def test_stacking_normalized_observations_is_refused():
 @pytest.mark.parametrize("norm_obs", [True, False])
 def test_vec_normalize_applies_to_each_reward_when_sampling(norm_obs):
     env = VecNormalize(make_vec_env(lambda: Counter(reward=100)), norm_obs=norm_obs)
-    buffer = small_model(env, gamma=0.5).learn(20).replay_buffer
+    buffer = small_model(env, gamma=0.5, n_steps=3).learn(20).replay_buffer
     batch = buffer.transitions([4], env)
     assert buffer.rewards[4, 0] == 100
     assert batch.rewards.item() == pytest.approx(1.75 * env.normalize_reward(np.float32(100)))
@@ -93,7 +93,7 @@ def test_a_wrong_observation_is_explained(observation, message):
 
 
 def test_a_time_limit_bootstraps_from_the_last_observation_not_the_reset():
-    batch = small_model(Counter(length=7)).learn(12).replay_buffer.transitions([4, 5, 6, 7])
+    batch = small_model(Counter(length=7), n_steps=3).learn(12).replay_buffer.transitions([4, 5, 6, 7])
     assert (flat(batch.next_observations), flat(batch.dones)) == ([7, 7, 7, 3], [0] * 4)
 
 
@@ -110,7 +110,7 @@ def test_a_forced_reset_does_not_join_two_episodes(new_env, optimize_memory_usag
 
 
 def test_continuing_after_a_callback_stopped_training_loses_and_invents_nothing():
-    model = small_model(Counter(), gamma=0.5).learn(100, stop_at(6)).learn(6, reset_num_timesteps=False)
+    model = small_model(Counter(), gamma=0.5, n_steps=3).learn(100, stop_at(6)).learn(6, reset_num_timesteps=False)
     batch = everything(model.replay_buffer)
     assert flat(batch.observations) == list(range(12))
     assert flat(batch.next_observations) == [3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 12, 12]

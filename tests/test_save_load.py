@@ -44,7 +44,7 @@ def test_overrides_to_load_mean_what_they_would_to_the_constructor(saved, overri
 
 
 def test_a_loaded_buffer_uses_the_models_gamma_and_ends_its_open_episode(tmp_path):
-    model = small_model(Counter(), gamma=0.5).learn(8)
+    model = small_model(Counter(), gamma=0.5, n_steps=3).learn(8)
     model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "buffer")
     model = DQNPlus.load(tmp_path / "model", Counter(), gamma=0.9)
     model.load_replay_buffer(tmp_path / "buffer")
@@ -74,7 +74,7 @@ def test_priorities_survive_into_a_new_process(tmp_path):
 )
 def test_sb3s_buffers_are_converted(kwargs, tmp_path):
     small_model(Counter(), algorithm=DQN, buffer_size=6, **kwargs).learn(8).save_replay_buffer(tmp_path / "buffer")
-    model = small_model(Counter(), per_alpha=1)
+    model = small_model(Counter(), per_alpha=1, n_steps=3)
     model.load_replay_buffer(tmp_path / "buffer")
     buffer = model.replay_buffer
     assert isinstance(buffer, ReplayBufferPlus)

@@ -10,7 +10,14 @@ from gymnasium import spaces
 
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 
-ALL_OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "target_update_interval": 10_000}
+ALL_OFF = {
+    "double_q": False,
+    "dueling": False,
+    "n_steps": 1,
+    "prioritized": False,
+    "loss": "huber",
+    "target_update_interval": 10_000,
+}
 HEADS = ["scalar", "categorical", "quantile", "implicit"]
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 VECTOR = spaces.Box(-np.inf, np.inf, (1,), np.float32)

@@ -16,7 +16,6 @@ SETTINGS = {
     "n_steps": 1,
     "prioritized": False,
     "dueling": False,
-    "loss": "mse",
     "target_update_interval": 500,
 }
 

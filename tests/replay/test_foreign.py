@@ -47,7 +47,7 @@ def test_a_subclass_of_our_buffer_gives_everything():
         .learn(40)
         .replay_buffer
     )
-    assert (buffer.tag, buffer.n_steps, buffer.prioritized) == (7, 3, True)
+    assert (buffer.tag, buffer.n_steps, buffer.prioritized) == (7, 5, True)
 
 
 def test_a_setting_hidden_in_the_buffers_arguments_is_refused():

@@ -38,7 +38,7 @@ def silence_tapes(model):
     [
         (VECTOR, {}),
         (VECTOR, ALL_OFF),
-        (VECTOR, {"loss": "mse", "max_grad_norm": 0.1}),
+        (VECTOR, {"loss": "huber", "max_grad_norm": 0.1}),
         (VECTOR, {"batch_size": 1}),
         (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [300, 256]}}),
         (VECTOR, {"batch_size": 1, "policy_kwargs": {"net_arch": [301, 300]}}),

@@ -144,7 +144,7 @@ def test_a_study_keeps_the_recipe_and_any_trial_can_be_repeated():
         assert (trial.state.name, trial.user_attrs["seed"], "batch_size" in trial.params) == ("COMPLETE", 4, False)
         zoo(f"{options} --trial-id {trial.number} --eval-freq 300 -f again{trial.number}")
         tried = DQNPlus.load(f"trials/trial_{trial.number}/best_model")
-        assert (tried.policy.net_arch, tried.head) == ([128, 128], trial.params["head"])
+        assert (tried.policy.net_arch, tried.head) == ([64, 64], trial.params["head"])
         assert_same_weights(tried, DQNPlus.load(f"again{trial.number}/dqnplus/CartPole-v1_1/best_model"))
 
 
