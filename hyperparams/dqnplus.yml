@@ -97,6 +97,8 @@ Acrobot-v1: &classic
   buffer_size: 100000
   learning_starts: 1000
   learning_rate: lin_2e-3
+  n_steps: 5
+  loss: mse
   prioritized: false
   exploration_final_eps: 0.02
 

@@ -1,4 +1,4 @@
-# The zoo's DQN recipe for Atari, with all five additions on. Unmeasured: it has not been run to the end.
+# Adapted from the zoo's DQN recipe, with all five additions on. Unmeasured: it has not been run to the end.
 
 atari:
   env_wrapper:

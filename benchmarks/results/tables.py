@@ -51,9 +51,10 @@ def cliffwalk() -> Rows:
 
 
 def overestimation() -> Rows:
-    excess = data.read("overestimation").pivot_table("excess", "seed", "contender")
-    yield "Plain targets", "Double targets", "Difference, seed by seed"
-    yield (_mean(values, 3, "+") for values in (excess.Plain, excess.Double, excess.Double - excess.Plain))
+    yield "Lake", "Plain targets", "Double targets", "Difference, seed by seed"
+    for task, runs in data.read("overestimation").groupby("task"):
+        excess = runs.pivot_table("excess", "seed", "contender")
+        yield task, *(_mean(values, 3, "+") for values in (excess.Plain, excess.Double, excess.Double - excess.Plain))
 
 
 def markdown(name: str) -> str:
