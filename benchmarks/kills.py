@@ -22,9 +22,9 @@ def new_model(env_id: str, **kwargs: object) -> DQNPlus:
     return DQNPlus(POLICIES[env_id], envs, buffer_size=2000, seed=0, device="cpu", n_threads=1, **kwargs)
 
 
-def _train(env_id: str, folder: Path, n_steps: int, has_started: object) -> None:
+def _train(env_id: str, folder: Path, n_steps: int, steps_taken: object) -> None:
     def callback(*_: object) -> bool:
-        has_started.set()
+        steps_taken.release()
         return True
 
     if (folder / "checkpoint.zip").exists():
@@ -41,13 +41,13 @@ def kill_and_resume(env_id: str, n_steps: int, n_kills: int, longest_life: float
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for _ in range(n_kills):
-            has_started = context.Event()
-            (run := context.Process(target=_train, args=(env_id, folder, n_steps, has_started))).start()
-            has_started.wait(120)
+            steps_taken = context.Semaphore(0)  # Unlike an Event, it has no lock that a killed run could keep.
+            (run := context.Process(target=_train, args=(env_id, folder, n_steps, steps_taken))).start()
+            has_started = steps_taken.acquire(timeout=120)
             time.sleep(rng.uniform(0, longest_life))
             run.kill()
             run.join()
-            if run.exitcode != -signal.SIGKILL or not has_started.is_set():
+            if run.exitcode != -signal.SIGKILL or not has_started:
                 raise RuntimeError("The run failed to resume, or ran out of steps before it could be killed.")
             n_mid_write += (folder / "checkpoint.partial").exists()
             (folder / "checkpoint.partial").unlink(missing_ok=True)

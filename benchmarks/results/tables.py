@@ -54,7 +54,11 @@ def overestimation() -> Rows:
     yield "Lake", "Plain targets", "Double targets", "Difference, seed by seed"
     for task, runs in data.read("overestimation").groupby("task"):
         excess = runs.pivot_table("excess", "seed", "contender")
-        yield task, *(_mean(values, 3, "+") for values in (excess.Plain, excess.Double, excess.Double - excess.Plain))
+        digits = 3 if excess.Plain.mean() < 1 else 0
+        yield (
+            task,
+            *(_mean(values, digits, "+") for values in (excess.Plain, excess.Double, excess.Double - excess.Plain)),
+        )
 
 
 def markdown(name: str) -> str:
