@@ -10,7 +10,7 @@ from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.envs.lake_odds import best_success_probability, success_probability
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=200_000)
+parser.add_argument("--steps", type=int, default=80_000)
 args = parser.parse_args()
 
 model = DQNPlus(
@@ -18,9 +18,9 @@ model = DQNPlus(
     make_vec_env("FrozenLakeCrop-v0", n_envs=32),
     learning_rate=LinearSchedule(5e-4, 0, 1),
     learning_starts=2000,
-    batch_size=256,
+    batch_size=512,
     train_freq=4,
-    tau=0.003,
+    tau=0.006,
     loss="huber",
     n_steps=1,
     prioritized=False,

@@ -36,15 +36,15 @@ atari:
 FrozenLakeCrop-v0: &lake
   policy: FrozenLakePolicy
   monitor_kwargs: dict(info_keywords=("is_success",))
-  n_timesteps: !!float 2e5
+  n_timesteps: !!float 8e4
   # More would be faster, but each env holds a log file open, and with `--vec-env subproc` is a process.
   n_envs: 32
   train_freq: 4
-  batch_size: 256
+  batch_size: 512
   learning_starts: 2000
   learning_rate: lin_5e-4
   loss: huber
-  tau: 0.003
+  tau: 0.006
   # The best actions lead by about 0.01, so the values must be unbiased: no exploratory rewards, no skewed draws.
   n_steps: 1
   prioritized: false
@@ -60,7 +60,7 @@ FrozenLakeCrop8x8-v0:
   <<: *lake
   n_timesteps: !!float 4e5
   train_freq: 8
-  batch_size: 512
+  tau: 0.003
   # The picture is 232x232, and 512 features would take 20 million weights.
   policy_kwargs: dict(features_extractor_kwargs=dict(features_dim=128))
   exploration_fraction: 0.6
@@ -91,37 +91,37 @@ MsPacmanMean-v0:
 Acrobot-v1: &classic
   policy: MlpPolicy
   policy_kwargs: dict(net_arch=[128, 128])
+  layer_norm: true
   n_timesteps: !!float 1e5
   train_freq: 2
   batch_size: 128
   buffer_size: 100000
   learning_starts: 1000
   learning_rate: lin_2e-3
-  n_steps: 5
+  n_steps: 3
   loss: mse
   prioritized: false
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
 
 CartPole-v1:
   <<: *classic
   policy_kwargs: dict(net_arch=[64, 64])
-  layer_norm: true
   n_timesteps: !!float 5e4
   train_freq: 4
   learning_rate: lin_1e-3
-  n_steps: 3
   loss: huber
   exploration_fraction: 0.2
-  exploration_final_eps: 0.05
 
 MountainCar-v0:
   <<: *classic
+  layer_norm: false
   n_timesteps: !!float 1.2e5
   train_freq: 16
   gradient_steps: 8
   buffer_size: 10000
   learning_rate: lin_4e-3
   gamma: 0.98
+  n_steps: 5
   loss: huber
   target_update_interval: 600
   exploration_fraction: 0.2
@@ -129,7 +129,6 @@ MountainCar-v0:
 
 LunarLander-v3:
   <<: *classic
-  layer_norm: true
   train_freq: 1
   gamma: 0.995
-  n_steps: 3
+  exploration_final_eps: 0.02
