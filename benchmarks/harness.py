@@ -1,9 +1,12 @@
 """What every benchmark shares. Libraries are imported inside measurements, so each process loads only its own."""
 
 import multiprocessing
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -32,3 +35,11 @@ def seconds_per_call(function: Callable[[], Any], seconds: float = 0.3) -> float
         function()
         calls += 1
     return elapsed / calls
+
+
+def zoo_train_seconds(*options: str) -> float:
+    """From typing `python -m rl_zoo3.train` at the project's root to the saved model."""
+    command = [sys.executable, "-m", "rl_zoo3.train", *options]
+    start = time.perf_counter()
+    subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start

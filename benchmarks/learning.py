@@ -1,13 +1,11 @@
 """The speed of `learn()`, once updates have begun."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Table, new_processes, seconds_per_call
+from benchmarks.harness import Table, new_processes, seconds_per_call, zoo_train_seconds
 from benchmarks.workloads import OFF, make_model
 
 SECONDS = 4.0
@@ -90,15 +88,13 @@ def tianshou_atari(rainbow: bool = False) -> float:
 
 
 def zoo_command_seconds(algo: str, *options: str) -> float:
-    """The zoo's own CartPole recipe for DQN, from typing the command to the saved model."""
+    """The zoo's own CartPole recipe for DQN."""
     from importlib.resources import files
 
-    command = ["-m", "rl_zoo3.train", "--algo", algo, "--env", "CartPole-v1", "--seed", "0", "-n", "20000"]
-    command += ["-conf", str(files("rl_zoo3") / "hyperparams" / "dqn.yml"), *options]
+    task = ("--algo", algo, "--env", "CartPole-v1", "--seed", "0", "-n", "20000")
+    recipes = str(files("rl_zoo3") / "hyperparams" / "dqn.yml")
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, check=True)
-        return time.perf_counter() - start
+        return zoo_train_seconds(*task, "-conf", recipes, "-f", folder, *options)
 
 
 def speeds(workload: str, peers: dict[str, str], fp32: bool = False, **kwargs: Any) -> dict[str, Any]:

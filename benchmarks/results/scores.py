@@ -2,10 +2,7 @@
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from benchmarks.harness import zoo_train_seconds
 from benchmarks.results import data
 from benchmarks.results.studies import STUDIES, Run
 from sb3_dqnplus.envs.lake_odds import success_probability
@@ -24,16 +22,6 @@ from sb3_dqnplus.zoo.run_folder import RunFolder
 
 N_GAMES, SCORING_SEED = 100, 10_000
 SHORTEST_PATHS = {"FrozenLakeCropNoSlip-v0": 6}  # Any longer path counts as a failure.
-
-
-def train(run: Run, seed: int, folder: str) -> float:
-    """Return the seconds that the whole command took."""
-    options = ["--algo", run.algo, "--env", run.env_id, "--seed", str(seed), "-f", folder, *run.options]
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "rl_zoo3.train", *options], cwd=data.DOCS.parent, stdout=subprocess.DEVNULL, check=True
-    )
-    return time.perf_counter() - start
 
 
 def final_scores(model: Any, env_id: str, settings: Path) -> list[float]:
@@ -56,7 +44,9 @@ def training_curve(folder: Path) -> str:
 
 
 def measure(run: Run, seed: int, folder: str) -> dict[str, Any]:
-    seconds = train(run, seed, folder)
+    seconds = zoo_train_seconds(
+        "--algo", run.algo, "--env", run.env_id, "--seed", str(seed), "-f", folder, *run.options
+    )
     saved = max(Path(folder).glob(f"{run.algo}/*/{run.env_id.replace('/', '-')}.zip"), key=os.path.getmtime)
     model = ALGOS[run.algo].load(saved, buffer_size=1)
     scores = final_scores(model, run.env_id, saved.with_suffix(""))

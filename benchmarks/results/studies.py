@@ -21,13 +21,16 @@ class Run(NamedTuple):
 
     @property
     def algo(self) -> str:
-        return "dqn" if self.contender == "SB3" else "dqnplus"
+        return "dqn" if self.contender.startswith("SB3") else "dqnplus"
 
 
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")
-MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
+MS_PACMAN, QBERT, SPACE_INVADERS = "ALE/MsPacman-v5", "ALE/Qbert-v5", "ALE/SpaceInvaders-v5"
+OTHER_GAMES = (QBERT, SPACE_INVADERS)
+SOONER = ("-params", "learning_starts:10000")  # The zoo's 100,000 suit a run of ten million steps.
 # SB3's wrapper skips frames itself. It is spared the zoo's evaluations, so that all its time goes to training.
 SB3_ATARI = ("--env-kwargs", "frameskip:1", "--eval-freq", "-1")
+NOT_STICKY = ("--env-kwargs", "repeat_action_probability:0")
 BARE = ("-conf", "benchmarks/results/bare.yml", "--eval-freq", "-1", "--gym-packages", __name__)
 FP32 = ("-params", "precision:'fp32'")
 LEFT_OUT = {
@@ -47,11 +50,14 @@ SWITCHES = {
 STUDIES = {
     "atari": [
         Run(MS_PACMAN, "DQNPlus", seeds=[1, 2, 3]),
-        Run(MS_PACMAN, "DQNPlus, not sticky", ("--env-kwargs", "repeat_action_probability:0"), [1]),
+        Run(MS_PACMAN, "DQNPlus, not sticky", NOT_STICKY, [1]),
+        Run(MS_PACMAN, "DQNPlus, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
         # SB3's steps are those that it takes in an hour, and in 20 minutes.
         Run(MS_PACMAN, "SB3", (*SB3_ATARI, "-n", "470000"), [1]),
-        *(Run(game, "DQNPlus", ("-n", "400000"), [1]) for game in OTHER_GAMES),
+        *(Run(game, "DQNPlus", ("-n", "800000"), [1]) for game in OTHER_GAMES),
         *(Run(game, "SB3", (*SB3_ATARI, "-n", "220000"), [1]) for game in OTHER_GAMES),
+        Run(SPACE_INVADERS, "SB3, short warm-up", (*SB3_ATARI, *SOONER, "-n", "135000"), [1]),
+        Run("MsPacmanMean-v0", "DQNPlus", seeds=[1]),
     ],
     "tuned": [Run(env_id, contender) for env_id in CLASSIC for contender in ("DQNPlus", "SB3")],
     "defaults": [Run(env_id, contender, BARE) for env_id in CLASSIC for contender in ("DQNPlus", "SB3")],

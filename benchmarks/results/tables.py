@@ -61,8 +61,15 @@ def overestimation() -> Rows:
         )
 
 
+def masks() -> Rows:
+    medians = data.read("masks").pivot_table("score", ["n_actions", "steps", "task"], "contender", "median")
+    yield "Task", *medians.columns
+    for (*_, task), row in medians.iterrows():
+        yield task, *map("{:.0f}".format, row)
+
+
 def markdown(name: str) -> str:
-    special = {table.__name__: table for table in (switches, cliffwalk, overestimation)}
+    special = {table.__name__: table for table in (switches, cliffwalk, overestimation, masks)}
     header, *lines = (f"| {' | '.join(row)} |\n" for row in (special[name]() if name in special else scores(name)))
     return "".join([header, "|---" * (header.count("|") - 1) + "|\n", *lines])
 

@@ -3,6 +3,7 @@
 All have the gamma of 0.4 that sb3-contrib's own example uses.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -12,9 +13,11 @@ from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
+from benchmarks.results import data
 from sb3_dqnplus import DQNPlus
 
 ROLLOUT = 2048  # MaskablePPO collects whole rollouts, so steps are equal only at multiples of this.
+TASKS = [(20, 10, 1), (20, 10, 2), (80, 60, 1), (80, 60, 3), (80, 60, 10)]  # Actions, illegal ones, rollouts.
 WIDE = {"policy_kwargs": {"net_arch": [256]}}  # The default 64 units cannot tell 80 states apart well.
 # No action changes the next state, so all that counts is to try each one, and to remember it from one try.
 TUNED = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False, "train_freq": 1, "loss": "huber"}
@@ -39,8 +42,8 @@ def score(algorithm: Callable, n_actions: int, n_illegal: int, n_steps: int, see
 
 
 if __name__ == "__main__":
-    for n_actions, n_illegal, n_rollouts in [(20, 10, 1), (20, 10, 2), (80, 60, 1), (80, 60, 3), (80, 60, 10)]:
-        for name, algorithm in CONTENDERS.items():
-            n_steps = n_rollouts * ROLLOUT
-            scores = [round(score(algorithm, n_actions, n_illegal, n_steps, seed)) for seed in range(1, 6)]
-            print(f"{n_illegal} of {n_actions} illegal, {n_steps} steps, {name}: {scores}", flush=True)
+    for (n_actions, n_illegal, n_rollouts), name, seed in itertools.product(TASKS, CONTENDERS, data.SEEDS):
+        n_steps = n_rollouts * ROLLOUT
+        final = score(CONTENDERS[name], n_actions, n_illegal, n_steps, seed)
+        task = f"{n_illegal} of {n_actions} illegal, {n_steps:,} steps"
+        data.record("masks", task, name, seed, n_actions=n_actions, steps=n_steps, score=round(final, 2))
