@@ -52,11 +52,11 @@ STUDIES = {
         Run(MS_PACMAN, "DQNPlus", seeds=[1, 2, 3]),
         Run(MS_PACMAN, "DQNPlus, not sticky", NOT_STICKY, [1]),
         Run(MS_PACMAN, "DQNPlus, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
-        # SB3's steps are those that it takes in an hour, and in 20 minutes.
+        # SB3 gets the steps that fill at least an hour, and 20 minutes.
         Run(MS_PACMAN, "SB3", (*SB3_ATARI, "-n", "470000"), [1]),
         *(Run(game, "DQNPlus", ("-n", "800000"), [1]) for game in OTHER_GAMES),
-        *(Run(game, "SB3", (*SB3_ATARI, "-n", "220000"), [1]) for game in OTHER_GAMES),
-        Run(SPACE_INVADERS, "SB3, short warm-up", (*SB3_ATARI, *SOONER, "-n", "135000"), [1]),
+        *(Run(game, "SB3", (*SB3_ATARI, "-n", "205000"), [1]) for game in OTHER_GAMES),
+        Run(SPACE_INVADERS, "SB3, short warm-up", (*SB3_ATARI, *SOONER, "-n", "120000"), [1]),
         Run("MsPacmanMean-v0", "DQNPlus", seeds=[1]),
     ],
     "tuned": [Run(env_id, contender) for env_id in CLASSIC for contender in ("DQNPlus", "SB3")],
