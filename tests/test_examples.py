@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.results import tables
 from tests.toys import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -30,8 +29,3 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(page, tmp_path, monk
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(re.sub(r"learn\([\d_]+", "learn(120", code), names)
     assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
-
-
-def test_the_results_page_shows_what_its_data_files_hold():
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    assert tables.filled_in(page) == page

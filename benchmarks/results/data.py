@@ -1,5 +1,6 @@
 """The files in docs/data: one row for each seed of each contender on each task."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def record(name: str, task: str, contender: str, seed: int, **figures: Any) -> N
     print(*(f"{column} {value}" for column, value in (key | figures).items() if column != "curve"), sep=", ")
     DATA.mkdir(parents=True, exist_ok=True)
     with portalocker.Lock(DATA / f"{name}.csv", "a+", newline="") as file:
-        earlier = [read(name)] if file.tell() else []
+        earlier = [read(name)] if file.seek(0, os.SEEK_END) else []
         rows = pd.concat([*earlier, pd.DataFrame([key | figures])]).drop_duplicates(list(key), keep="last")
         file.truncate(0)
         rows.sort_values(list(key)).to_csv(file, index=False, lineterminator="\n")
+        file.flush()  # The lock is released before the file is closed.

@@ -21,13 +21,11 @@ class Run(NamedTuple):
 
     @property
     def algo(self) -> str:
-        return "dqn" if self.contender.startswith("SB3") else "dqnplus"
+        return "dqn" if self.contender == "SB3" else "dqnplus"
 
 
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3")
-MS_PACMAN, QBERT, SPACE_INVADERS = "ALE/MsPacman-v5", "ALE/Qbert-v5", "ALE/SpaceInvaders-v5"
-OTHER_GAMES = (QBERT, SPACE_INVADERS)
-SOONER = ("-params", "learning_starts:10000")  # The zoo's 100,000 suit a run of ten million steps.
+MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
 # SB3's wrapper skips frames itself. It is spared the zoo's evaluations, so that all its time goes to training.
 SB3_ATARI = ("--env-kwargs", "frameskip:1", "--eval-freq", "-1")
 NOT_STICKY = ("--env-kwargs", "repeat_action_probability:0")
@@ -52,11 +50,10 @@ STUDIES = {
         Run(MS_PACMAN, "DQNPlus", seeds=[1, 2, 3]),
         Run(MS_PACMAN, "DQNPlus, not sticky", NOT_STICKY, [1]),
         Run(MS_PACMAN, "DQNPlus, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
-        # SB3 gets the steps that fill at least an hour, and 20 minutes.
+        # SB3 gets the steps that fill an hour or more, and about 20 minutes.
         Run(MS_PACMAN, "SB3", (*SB3_ATARI, "-n", "470000"), [1]),
         *(Run(game, "DQNPlus", ("-n", "800000"), [1]) for game in OTHER_GAMES),
         *(Run(game, "SB3", (*SB3_ATARI, "-n", "205000"), [1]) for game in OTHER_GAMES),
-        Run(SPACE_INVADERS, "SB3, short warm-up", (*SB3_ATARI, *SOONER, "-n", "120000"), [1]),
         Run("MsPacmanMean-v0", "DQNPlus", seeds=[1]),
     ],
     "tuned": [Run(env_id, contender) for env_id in CLASSIC for contender in ("DQNPlus", "SB3")],
