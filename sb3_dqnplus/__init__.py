@@ -1,25 +1,10 @@
 """DQN for Stable-Baselines3 with double targets, n-step returns, dueling, prioritized replay and Polyak updates."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from sb3_dqnplus import envs
+from sb3_dqnplus import envs  # noqa: F401  (registers our env ids)
 
-if TYPE_CHECKING:
-    from sb3_dqnplus.dqn_plus import DQNPlus
-    from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+__version__ = "0.3.0"
 
-__all__ = ["DQNPlus", "ReplayBufferPlus", "envs"]
-
-# Loaded on first use: a process that only steps our envs has no need of torch.
-_MODULE_OF = {"DQNPlus": "sb3_dqnplus.dqn_plus", "ReplayBufferPlus": "sb3_dqnplus.replay.buffer"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_MODULE_OF[name]), name)
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *_MODULE_OF]
+# The public names are in __init__.pyi. Each loads on first use, as a process that only steps our envs needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

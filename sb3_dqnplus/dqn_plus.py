@@ -1,72 +1,136 @@
-"""DQNPlus: its arguments, and the wiring of our parts into SB3's hooks."""
+"""DQNPlus: joins an actor, a replay and a learner behind the interface of SB3's DQN."""
 
-import math
+import inspect
 import os
-from contextlib import ExitStack
-from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self, override
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule
-from stable_baselines3.common.utils import ConstantSchedule, set_random_seed
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import get_parameters_by_name, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import generators, settings
-from sb3_dqnplus.arguments import clean
+from sb3_dqnplus import building, generators
+from sb3_dqnplus.acceleration.network import is_small
+from sb3_dqnplus.acceleration.threads import ThreadBudget
+from sb3_dqnplus.acting.actor import Actor
+from sb3_dqnplus.config import (
+    RULES,
+    AccelerationConfig,
+    ActorConfig,
+    LearnerConfig,
+    NetworkConfig,
+    ReplayConfig,
+    Settings,
+    TrainingConfig,
+    with_settings_as_attributes,
+)
+from sb3_dqnplus.data import Steps
+from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
-from sb3_dqnplus.learning.update import Switches
-from sb3_dqnplus.networks.layers import noise_on
-from sb3_dqnplus.networks.policies import ALIASES
-from sb3_dqnplus.parts import Observations
-from sb3_dqnplus.replay import foreign
+from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
+from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
-from sb3_dqnplus.running import masks
-from sb3_dqnplus.running.checkpoints import Checkpointer
-from sb3_dqnplus.running.saving import SavingDQN
-from sb3_dqnplus.running.threads import ThreadBudget
+from sb3_dqnplus.saving import buffers, checkpoints, models
+from sb3_dqnplus.saving.checkpoint_folder import FILE_NAME, CheckpointFolder
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import Observations
+from sb3_dqnplus.training import loop
+from sb3_dqnplus.training.progress import Progress
+from sb3_dqnplus.vec_envs import masks
 
-SelfDQNPlus = TypeVar("SelfDQNPlus", bound="DQNPlus")
-
-_switches_of = attrgetter(*Switches._fields)
+EPSILON_SETTINGS = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps", "exploration_steps")
 
 
-class DQNPlus(SavingDQN):
-    """SB3's DQN with double targets, n-step returns, a dueling network, prioritized replay and Polyak updates.
+@with_settings_as_attributes
+class DQNPlus(DQN):
+    """Deep Q-Network with double targets, n-step returns, a dueling network, prioritized replay and Polyak updates.
 
-    It takes every argument of `DQN`. These are new, or have a new default:
+    It learns the value Q(s, a) of each discrete action by regression on replayed transitions, towards
+    `r_0 + gamma r_1 + ... + gamma^n Q_target(s_n, argmax_a Q(s_n, a))`. It takes all of SB3's `DQN` arguments, in the
+    same order. Every setting is also an attribute, which can be changed at any time unless it shapes the network.
 
-    :param learning_rate: By default 1e-3, or 1e-4 if the observation holds an image.
-    :param batch_size: By default 128, or 32 if the observation holds an image.
+    ```
+    model = DQNPlus("MlpPolicy", "CartPole-v1").learn(100_000)
+    action, _ = model.predict(observation, deterministic=True)
+    ```
+
+    DQN: Mnih et al. (2015), https://www.nature.com/articles/nature14236
+    Double targets: van Hasselt et al. (2016), https://arxiv.org/abs/1509.06461
+    Dueling: Wang et al. (2016), https://arxiv.org/abs/1511.06581
+    Prioritized replay: Schaul et al. (2016), https://arxiv.org/abs/1511.05952
+    Their combination with n-step returns, noise and C51: Hessel et al. (2018), https://arxiv.org/abs/1710.02298
+    Quantile heads: Dabney et al. (2018), https://arxiv.org/abs/1710.10044 and https://arxiv.org/abs/1806.06923
+    Munchausen targets: Vieillard et al. (2020), https://arxiv.org/abs/2007.14430
+
+    :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for Dict observations, another
+        of `policy_aliases`, or a class.
+    :param env: An env with `Discrete` actions, a vector env of them, or a gymnasium id.
+    :param learning_rate: A number, or a function of the progress remaining, which falls from 1 to 0. By default 1e-3,
+        or 1e-4 if the observation holds an image.
+    :param buffer_size: How many transitions the replay buffer holds.
+    :param learning_starts: Transitions to gather, by random actions, before the first update.
+    :param batch_size: Transitions in each update. By default 128, or 32 if the observation holds an image.
     :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
         if `target_update_interval` is given.
+    :param gamma: The discount. Rewards count for about 1 / (1 - gamma) steps.
+    :param train_freq: Steps of the vector env between rounds of updates, or a pair such as `(1, "episode")`.
+    :param gradient_steps: Updates in each round, or -1 for one to each transition gathered.
+    :param replay_buffer_class: By default `ReplayBufferPlus`. Any SB3 buffer works, such as `HerReplayBuffer`.
+    :param replay_buffer_kwargs: Further arguments for that class.
+    :param optimize_memory_usage: For SB3's buffers. It has no effect on ours, which is smaller already.
+    :param n_steps: Rewards to sum before bootstrapping. More spread a reward sooner, but also count those of
+        exploratory actions. By default 5, or 1 with a buffer class that is not ours.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
-    :param n_steps: Rewards to sum before bootstrapping. By default 5, or 1 with a buffer class that is not ours.
-    :param exploration_initial_eps: By default 1, or 0 if `noisy`.
-    :param exploration_final_eps: By default 0.05, or 0 if `noisy`.
-    :param double_q: Let the online network pick the next action, and the target network value it.
-    :param dueling: Compute Q as V + A - mean(A).
-    :param prioritized: True or "proportional", "rank", "greedy", or False. By default True, or False with a buffer
-        class that is not ours.
+    :param exploration_fraction: Share of the run over which the exploration rate falls.
+    :param exploration_initial_eps: The first exploration rate. By default 1, or 0 if `noisy`.
+    :param exploration_final_eps: The last exploration rate. By default 0.05, or 0 if `noisy`.
+    :param max_grad_norm: A longer gradient is scaled down to this length.
+    :param stats_window_size: Episodes over which logged scores are averaged.
+    :param tensorboard_log: A folder for TensorBoard's files.
+    :param policy_kwargs: Arguments for the policy, such as `net_arch` or `features_extractor_class`.
+    :param verbose: 1 prints the logs.
+    :param seed: Makes the run repeatable.
+    :param device: "auto" is a GPU if there is one, except for a small MLP, which is faster on the CPU.
+    :param _init_setup_model: Whether to build the networks now. `load` builds them later.
+    :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
+        of one noisy estimate would overestimate.
+    :param dueling: Compute Q as V + A - mean(A), so that a state's value is learned from every action.
+    :param prioritized: Replay transitions with large errors more often: True or "proportional", "rank", "greedy", False,
+        or a `Sampler` class. By default True, if the buffer has priorities.
     :param per_alpha: How strongly priorities shape the draws; 0 is uniform.
-    :param per_beta: Initial exponent of the importance weights. It rises to 1 over the run.
+    :param per_beta: First exponent of the importance weights, which undo that bias. It rises to 1 over the run.
     :param per_eps: Added to each priority, so that every transition can be drawn.
     :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
-    :param loss: Of the scalar head: "mse", or "huber" as in SB3.
+    :param loss: Of the scalar head: "mse", "huber" as in SB3, or a function of (B, 1) `(q_values, targets)` that returns
+        a loss for each transition.
+    :param extra_loss: A function of `(q_net, batch, q_values)`, whose mean is added to the loss.
     :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
-    :param head: "scalar", or one that learns the distribution of returns: "categorical", "quantile" or "implicit".
+    :param head: "scalar"; one that learns the distribution of returns: "categorical", "quantile" or "implicit"; or a
+        `Head` class.
     :param n_atoms: How many returns describe a distribution. By default 51, 200 and 32 for those three heads.
     :param support: The lowest and highest return of the categorical head. By default, what rewards within
         `reward_clip`, or else within 1, can add up to.
-    :param noisy: Explore through noise on the weights of linear layers.
+    :param exploration: "epsilon_greedy", "boltzmann", or an `Exploration` or its class.
+    :param exploration_steps: Environment steps over which the rate falls, in place of `exploration_fraction`.
+    :param exploration_schedule: The rate as a function of the progress remaining, in place of the straight line. The
+        progress is through `exploration_steps` if that is given, and otherwise through the run.
+    :param noisy: Explore through learned noise on the weights of linear layers.
     :param noisy_std: The noise's initial scale.
-    :param munchausen: Add the policy's scaled log-chance of each action to its reward, and bootstrap softly.
+    :param munchausen: Add the policy's scaled log-probability of each action to its reward, and bootstrap softly.
     :param munchausen_alpha: The weight of that bonus.
     :param munchausen_temperature: Of the softmax policy.
     :param munchausen_clip: The least that the bonus can be before it is weighted.
@@ -75,36 +139,49 @@ class DQNPlus(SavingDQN):
     :param use_masking: Obey the env's `action_masks()`, if it has that method.
     :param checkpoint_dir: A folder in which to keep the latest whole state of the run, for `resume`.
     :param checkpoint_interval: Environment steps between checkpoints. By default 100,000.
+    :param accelerate: False runs plain torch, with none of our speed tricks. A list of their names allows just those.
     :param precision: Of image extractors during updates: "fp32", "bf16", or "auto" for bf16 where it is native.
-    :param compile: Run the update through `torch.compile`, which on a GPU also captures it as CUDA graphs.
+    :param compile: Run the loss through `torch.compile`, which on a GPU also captures it as CUDA graphs.
     :param n_threads: Torch's threads during `learn`. By default, what suits the network and the free cores.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
     action_space: spaces.Discrete
+    env: VecEnv
+    replay_buffer: ReplayBuffer
+    train_freq: Any
+
+    _settings: Settings = None  # type: ignore[assignment]  # Until the model is set up.
+    _masks: np.ndarray | None = None  # Of the training envs, now.
+    _is_collecting = False
+    _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
+    _checkpoints: CheckpointFolder | None = None
+    _owes_seeding = False
+    _saved_scaling: dict[str, Any] | None = None
+    _learns_scaled_rewards = False
 
     def __init__(
         self,
         policy: str | type[DQNPolicy],
         env: GymEnv | str,
         learning_rate: float | Schedule | None = None,
-        buffer_size: int = 1_000_000,
-        learning_starts: int = 100,
+        buffer_size: int = TrainingConfig.buffer_size,
+        learning_starts: int = TrainingConfig.learning_starts,
         batch_size: int | None = None,
         tau: float | None = None,
-        gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 4,
-        gradient_steps: int = 1,
+        gamma: float = ReplayConfig.gamma,
+        train_freq: int | tuple[int, str] = TrainingConfig.train_freq,
+        gradient_steps: int = TrainingConfig.gradient_steps,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
-        optimize_memory_usage: bool = False,
+        optimize_memory_usage: bool = TrainingConfig.optimize_memory_usage,
         n_steps: int | None = None,
         target_update_interval: int | None = None,
-        exploration_fraction: float = 0.1,
+        exploration_fraction: float = TrainingConfig.exploration_fraction,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
-        max_grad_norm: float = 10,
-        stats_window_size: int = 100,
+        max_grad_norm: float = LearnerConfig.max_grad_norm,
+        stats_window_size: int = TrainingConfig._stats_window_size,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         verbose: int = 0,
@@ -112,158 +189,170 @@ class DQNPlus(SavingDQN):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        double_q: bool = True,
-        dueling: bool = True,
-        prioritized: bool | str | None = None,
-        per_alpha: float = 0.6,
-        per_beta: float = 0.4,
-        per_eps: float = 1e-6,
-        greedy_fraction: float = 0.6,
-        loss: str = "mse",
+        double_q: bool = LearnerConfig.double_q,
+        dueling: bool = NetworkConfig.dueling,
+        prioritized: bool | str | Callable[..., Any] | None = None,
+        per_alpha: float = ReplayConfig.per_alpha,
+        per_beta: float = ReplayConfig.per_beta,
+        per_eps: float = ReplayConfig.per_eps,
+        greedy_fraction: float = ReplayConfig.greedy_fraction,
+        loss: str | Callable[..., th.Tensor] = LearnerConfig.loss,
+        extra_loss: str | Callable[..., th.Tensor] | None = None,
         reward_clip: float | None = None,
-        head: str = "scalar",
+        head: str | Callable[..., Any] = NetworkConfig.head,
         n_atoms: int | None = None,
         support: tuple[float, float] | None = None,
-        noisy: bool = False,
-        noisy_std: float = 0.5,
-        munchausen: bool = False,
-        munchausen_alpha: float = 0.9,
-        munchausen_temperature: float = 0.03,
-        munchausen_clip: float = -1.0,
-        layer_norm: bool = False,
-        random_shift: bool | int = False,
-        use_masking: bool = True,
+        exploration: Any = ActorConfig.exploration,
+        exploration_steps: int | None = None,
+        exploration_schedule: str | Schedule | None = None,
+        noisy: bool = NetworkConfig.noisy,
+        noisy_std: float = NetworkConfig.noisy_std,
+        munchausen: bool = LearnerConfig.munchausen,
+        munchausen_alpha: float = LearnerConfig.munchausen_alpha,
+        munchausen_temperature: float = LearnerConfig.munchausen_temperature,
+        munchausen_clip: float = LearnerConfig.munchausen_clip,
+        layer_norm: bool | str = NetworkConfig.layer_norm,
+        random_shift: bool | int = LearnerConfig.random_shift,
+        use_masking: bool = TrainingConfig.use_masking,
         checkpoint_dir: str | os.PathLike | None = None,
         checkpoint_interval: int | None = None,
-        precision: str = "auto",
-        compile: bool = False,
+        accelerate: bool | Collection[str] = AccelerationConfig.accelerate,
+        precision: str = AccelerationConfig.precision,
+        compile: bool = AccelerationConfig.compile,
         n_threads: int | None = None,
     ) -> None:
+        settings = {name: value for name, value in locals().items() if name in RULES}
         super().__init__(
             policy,
             env,
-            learning_rate,  # type: ignore[arg-type]
-            buffer_size,
-            learning_starts,
-            batch_size,  # type: ignore[arg-type]
-            tau,  # type: ignore[arg-type]
-            gamma,
-            train_freq,
-            gradient_steps,
-            replay_buffer_class,
-            dict(replay_buffer_kwargs or {}),
-            optimize_memory_usage,
-            n_steps,  # type: ignore[arg-type]
-            target_update_interval,  # type: ignore[arg-type]
-            exploration_fraction,
-            exploration_initial_eps,  # type: ignore[arg-type]
-            exploration_final_eps,  # type: ignore[arg-type]
-            max_grad_norm,
-            stats_window_size,
-            tensorboard_log,
-            dict(policy_kwargs or {}),
-            verbose,
-            seed,
-            device,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=dict(replay_buffer_kwargs or {}),
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=dict(policy_kwargs or {}),
+            verbose=verbose,
+            device=device,
             _init_setup_model=False,
         )
-        self.double_q = double_q
-        self.dueling = dueling
-        self.prioritized = prioritized
-        self.per_alpha = per_alpha
-        self.per_beta = per_beta
-        self.per_eps = per_eps
-        self.greedy_fraction = greedy_fraction
-        self.loss = loss
-        self.reward_clip = reward_clip
-        self.head = head
-        self.n_atoms = n_atoms
-        self.support = support
-        self.noisy = noisy
-        self.noisy_std = noisy_std
-        self.munchausen = munchausen
-        self.munchausen_alpha = munchausen_alpha
-        self.munchausen_temperature = munchausen_temperature
-        self.munchausen_clip = munchausen_clip
-        self.layer_norm = layer_norm
-        self.random_shift = random_shift
-        self.use_masking = use_masking
-        self.checkpoint_dir = checkpoint_dir
-        self.checkpoint_interval = checkpoint_interval
-        self.precision = precision
-        self.compile = compile
-        self.n_threads = n_threads
-        self._steps_since_target_update = 0
-        self._tau_is_default = tau is None
+        vars(self).update(settings)
+        self._tau_is_default, self._device_is_auto = tau is None, device == "auto"
+        self._progress = Progress()
+        self._logger = Logger(None, [])  # For `train` without `learn`, which sets up the real one.
         if _init_setup_model:
             self._setup_model()
 
+    # Wiring
+
     @staticmethod
+    @override
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         env = DQN._wrap_env(env, verbose, monitor_wrapper)
-        if not isinstance(env.action_space, spaces.Discrete):
-            raise ValueError(f"`env` must have a Discrete action space, not {env.action_space}.")
+        ActionCodec(env.action_space)  # It refuses a space that we cannot act in.
         return env
 
+    @override
     def _setup_model(self) -> None:
         """Check and derive here, not in the constructor: `load` writes its overrides straight into the attributes."""
-        self._upgrade_attributes()
-        vars(self).update(settings.completed(vars(self)))
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBufferPlus
+        self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
+        self._settings = settings = building.completed(
+            vars(self) | (self._settings.by_name() if self._settings else {})
+        )
+        vars(self).update(settings.by_name())
         if self.checkpoint_dir is not None:
             with self._checkpoint_folder().claimed():
                 pass  # A folder that `learn` would refuse is refused now.
-        with self._attributes_set_to(
-            policy_kwargs=settings.policy_kwargs(vars(self)),
-            replay_buffer_kwargs=settings.buffer_kwargs(vars(self)),
-            # We honour these two ourselves, which makes SB3's warnings about them untrue.
-            n_steps=1,
-            target_update_interval=self.n_envs,
-        ):
-            super()._setup_model()
-        if self.exploration_fraction == 0:
-            self.exploration_schedule = ConstantSchedule(self.exploration_final_eps)
+        self._setup_lr_schedule()
+        self._default_schedule = building.epsilon_schedule(settings.training)
+        self._threads = ThreadBudget(settings.acceleration)
 
-        self._draw_generators()
-        self._thread_budget = ThreadBudget()
-        self._rebuild_learner()
+        vars(self).pop("_actor", None)
+        self.set_random_seed(self.seed)
+        if self.replay_buffer is None:
+            self.replay_buffer = building.make_buffer(self, settings)
+        self._adapter = adapter.Replay(self.replay_buffer, settings.replay)
+        policy = building.make_policy(self, settings.network)
+        if self._device_is_auto and settings.acceleration.uses("device") and self.device.type != "cpu":
+            self._prefer_cpu_if_small(policy)
+        self._wired_policy = self.policy = policy.to(self.device)
+        # Acting and learning take turns, so one generator serves both.
+        self._actor = Actor(self.policy, settings.actor, settings.acceleration, generators.new_generator())
+        self._learner = Learner(self.policy, settings.learner, settings.acceleration, self._actor.rng)
+        self._create_aliases()
 
-    def _rebuild_learner(self) -> None:
-        vars(self).update({name: clean(name, getattr(self, name)) for name in Switches._fields})
-        self._learner = Learner(self.policy, Switches(*_switches_of(self)))
+    def _prefer_cpu_if_small(self, policy: DQNPolicy) -> None:
+        if is_small(policy.q_net, self.batch_size) and not self.compile:
+            self.device = self.replay_buffer.device = th.device("cpu")
+            if self.verbose:
+                print("Using cpu device instead, which is faster for so small a network")
 
-    def _acting_learner(self) -> Learner:
-        if not self._learner.can_act_for(self.policy):
-            self._rebuild_learner()
+    @override
+    def _create_aliases(self) -> None:
+        super()._create_aliases()
+        # For subclasses that update the target network as SB3 does.
+        self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
+        self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
+
+    def _follow_policy(self) -> None:
+        """Users replace `policy`, with a compiled one or another model's."""
+        self._wired_policy, policy = self.policy, building.uncompiled(self.policy)
+        if policy is not self._learner.policy:
+            self._actor.policy = self._learner.policy = policy
+            self._settings = self._settings._replace(network=getattr(policy, "design", NetworkConfig(dueling=False)))
+            self._create_aliases()
+
+    @property
+    def actor(self) -> Actor:  # type: ignore[override]
+        if self.policy is not self._wired_policy:
+            self._follow_policy()
+        return self._actor
+
+    @property
+    def learner(self) -> Learner:
+        if self.policy is not self._wired_policy:
+            self._follow_policy()
         return self._learner
 
-    def _training_learner(self) -> Learner:
-        if not self._learner.can_train(self.policy, _switches_of(self)):
-            self._rebuild_learner()
-        return self._learner
+    @property
+    def _replay(self) -> adapter.Replay:
+        if self._adapter.buffer is not self.replay_buffer:
+            self._adapter = adapter.Replay(self.replay_buffer, self._settings.replay)
+        return self._adapter
 
-    def _draw_generators(self) -> None:
-        """Training has one generator and `predict` another, so that evaluating cannot change a run."""
-        self._rng = np.random.default_rng(np.random.randint(2**31))
-        self._play_rng = np.random.Generator(self._rng.bit_generator.jumped())  # type: ignore[attr-defined]
+    def _change_setting(self, group: int, name: str, value: Any) -> Any:
+        """Called when a setting's attribute is assigned. Return the clean value."""
+        config = self._settings[group]
+        if config is self._settings.replay and self.replay_buffer is not None:
+            self._replay  # noqa: B018  (A new buffer's own choices come first, so that this one overrides them.)
+        previous = getattr(config, name)
+        config.update(**{name: value})
+        if name in EPSILON_SETTINGS:
+            self._default_schedule = building.epsilon_schedule(self._settings.training)
+        if name in ("exploration_initial_eps", "per_beta") and getattr(config, name) != previous:
+            getattr(self._progress, models.FIRST_VALUES[name]).restart(self.num_timesteps)
+        return getattr(config, name)
 
+    @override
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
             self._owes_seeding = False
-            self._draw_generators()
-            if isinstance(self.replay_buffer, ReplayBufferPlus):
-                self.replay_buffer.rng.bit_generator.state = self._rng.spawn(1)[0].bit_generator.state
+            rng = generators.new_generator()
+            if "_actor" in vars(self):
+                self._actor.seed(rng)
+                self._replay.seed(rng)
 
     # Acting
 
     def q_values(self, observation: Observations) -> np.ndarray:
         """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
-        return self._acting_learner().q_function(observation)
+        return self.actor.q_values(observation)
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
-        """Each action's possible returns, ascending, and their chances: shape (actions, n_atoms), or (B, ...) for B."""
-        return self._acting_learner().q_function.distribution(observation)
+        """Each action's possible returns, ascending, and their probabilities: (actions, n_atoms), or (B, ...) for B."""
+        return self.actor.return_distribution(observation)
 
+    @override
     def predict(
         self,
         observation: Observations,
@@ -272,96 +361,87 @@ class DQNPlus(SavingDQN):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Choose the best legal actions. Unless `deterministic`, explore as in training: by epsilon, and by noise."""
+        """Choose the best actions among those that `action_masks` allow. Unless `deterministic`, explore as in training."""
         if action_masks is None:
             action_masks = getattr(observation, "action_masks", None)
-        q_function = self._acting_learner().q_function
-        if self.noisy and not deterministic:
-            with noise_on(each_row=True), generators.torch_seeded_by(self._play_rng, self.device):
-                actions, state = q_function.best_actions(observation, state, episode_start, False, action_masks)
-        else:
-            actions, state = q_function.best_actions(observation, state, episode_start, deterministic, action_masks)
-        if not deterministic:
-            explores = self._play_rng.random(actions.shape) < self.exploration_rate
-            actions = np.where(explores, self._random_actions(self._play_rng, actions.shape, action_masks), actions)
-        return actions, state
+        if self._is_choosing and episode_start is None:
+            episode_start = self._last_episode_starts
+        rate = None if deterministic else self.exploration_rate
+        return self.actor.act(observation, rate, action_masks, episode_start, state, is_training=self._is_choosing)
 
-    def _random_actions(self, rng: np.random.Generator, shape: Any, legal: np.ndarray | None) -> np.ndarray:
-        if legal is None:
-            return rng.integers(self.action_space.n, size=shape) + self.action_space.start
-        draws = 1 - rng.random((*shape, self.action_space.n))
-        return (draws * np.asarray(legal, bool).reshape(draws.shape)).argmax(axis=-1) + self.action_space.start
-
+    @override
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
-        is_warming_up = not self._has_updated and self._n_collected < learning_starts
-        explores = self._rng.random(n_envs) < (1.0 if is_warming_up else self.exploration_rate)
-        n_exploring = np.count_nonzero(explores)
-        if n_exploring == n_envs:
-            actions = np.empty(n_envs, np.int64)
-        elif self.noisy:
-            with noise_on(each_row=True), generators.torch_seeded_by(self._rng, self.device):
-                actions = self._exploit()
+        is_warm_up = self._progress.is_warming_up(learning_starts)
+        obs: Any = self._last_obs
+        if is_warm_up or getattr(self.predict, "__func__", None) is _OUR_PREDICT:
+            rate, starts = self.exploration_rate, self._last_episode_starts
+            actions, _ = self.actor.act(obs, rate, self._masks, starts, is_warm_up=is_warm_up)
         else:
-            actions = self._exploit()
-        if n_exploring:
-            legal = None if self._masks is None else self._masks[explores]
-            actions[explores] = self._random_actions(self._rng, (n_exploring,), legal)
+            actions = self._ask_own_predict(obs)
         return actions, actions
 
-    def _exploit(self) -> np.ndarray:
-        if self._masks is None:
-            return self.predict(self._last_obs, deterministic=True)[0]  # type: ignore[arg-type]
-        # A subclass's `predict` may take only SB3's arguments.
-        actions = self.predict(masks.attached(self._last_obs, self._masks), deterministic=True)[0]  # type: ignore[arg-type]
-        if not self._masks[np.arange(self.n_envs), actions - self.action_space.start].all():
+    def _ask_own_predict(self, obs: Any) -> np.ndarray:
+        """A subclass explores in `predict`, as in SB3. It may take only SB3's arguments."""
+        kwargs: dict[str, Any] = {}
+        if self._masks is not None:
+            obs = masks.attached(obs, self._masks)
+            kwargs = (
+                {"action_masks": self._masks} if "action_masks" in inspect.signature(self.predict).parameters else {}
+            )
+        self._is_choosing = True
+        try:
+            actions = np.asarray(self.predict(obs, deterministic=False, **kwargs)[0])
+        finally:
+            self._is_choosing = False
+        codec = ActionCodec(self.action_space)
+        if self._masks is not None and not codec.are_legal(codec.to_choices(actions), self._masks).all():
             raise ValueError(
-                f"{type(self).__name__}.predict chose an illegal action. Pass the observation on unchanged."
+                f"{type(self).__name__}.predict chose an illegal action. Give it an `action_masks` argument and keep to "
+                "that, or pass the observation on unchanged to `super().predict`."
             )
         return actions
 
     # Learning
 
+    @override
     def learn(
-        self: SelfDQNPlus,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str = "DQNPlus",
         reset_num_timesteps: bool | None = None,
         progress_bar: bool = False,
-    ) -> SelfDQNPlus:
+    ) -> Self:
         """As in SB3, except that a later call does not explore and warm up all over again unless asked to.
 
         :param reset_num_timesteps: By default, only the step count starts again. If True, so do epsilon, beta and the
             warm-up. If False, nothing does.
         """
-        online = self._training_learner().online
-        # A convolution uses each weight many times.
-        work = math.inf if online.has_images else self.batch_size * sum(map(th.numel, online.snapshot.weights))
+        uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
+        folder = self._checkpoint_folder() if self.checkpoint_dir is not None else None
         with ExitStack() as stack:
-            if self.checkpoint_dir is not None:
-                stack.enter_context(self._checkpoint_folder().claimed())
-                # Rounding depends on the number of threads, and a resumed run must round as the first did.
-                self._pinned_threads = self._pinned_threads or self._thread_budget.steady_choice(work)
-            uses_numpy = online.can_be_taped(self.batch_size, backward=True)
-            stack.enter_context(self._thread_budget.applied(self.n_threads or self._pinned_threads, work, uses_numpy))
+            stack.enter_context(folder.claimed() if folder else nullcontext())
+            is_small_network = is_small(self.policy.q_net, self.batch_size)
+            stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=folder is not None))
             if self._owes_seeding:
                 self._seed_loaded_model()
             if reset_num_timesteps:
-                self._annealed, self._n_collected, self._has_updated = 0.0, 0, False
+                self._progress.restart(self.num_timesteps)
             reset_num_timesteps = reset_num_timesteps is None or reset_num_timesteps
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            if self.checkpoint_dir is not None:
-                learn_kwargs = {"log_interval": log_interval, "tb_log_name": tb_log_name}
-                checkpointer = Checkpointer(self._checkpoint_folder(), learn_kwargs)
+            if folder:
+                checkpointer = checkpoints.Checkpointer(
+                    folder, {"log_interval": log_interval, "tb_log_name": tb_log_name}
+                )
                 checkpointer.init_callback(self)
                 stack.enter_context(checkpointer.interrupts.held_back(self.env))
                 callback = CallbackList([callback, checkpointer])
                 callback.model = self
             callback.on_training_start(locals(), globals())
-            self._run(total_timesteps, callback, log_interval)
+            loop.run(self, total_timesteps, callback, log_interval)
             callback.on_training_end()
         return self
 
@@ -369,59 +449,218 @@ class DQNPlus(SavingDQN):
         """What SB3 does in `load`, put off until now so that loading cannot disturb another model's run."""
         self._owes_seeding = False
         if self.seed is None:
-            self._draw_generators()
+            self._actor.seed(generators.new_generator())
         else:
             set_random_seed(self.seed, using_cuda=self.device.type == "cuda")
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
-        rollout = super().collect_rollouts(env, callback, *args, **kwargs)
-        # The online network is still during a rollout, so all the target updates due in it can be made at its end.
-        if rollout.continue_training and self._steps_since_target_update >= self.target_update_interval:
-            n_due, self._steps_since_target_update = divmod(
-                self._steps_since_target_update, self.target_update_interval
+    @override
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        normalizer, replay, progress = self._vec_normalize_env, self._replay, self._progress
+        if self.env is None:
+            raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
+        if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != self.observation_space:
+            raise ValueError(
+                "VecNormalize must wrap VecFrameStack and VecTransposeImage, not the other way round: "
+                "the buffer keeps the observations that VecNormalize receives."
             )
-            self._training_learner().target_network.follow(self.tau, n_due)
-        return rollout
+        if is_masked := self.use_masking and masks.has_masks(self.env):
+            replay.require_masks()
+        self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
+        self._learns_scaled_rewards = normalizer is not None and normalizer.norm_reward
 
-    def _on_step(self) -> None:
-        self._n_calls += 1
-        self._steps_since_target_update += self.n_envs
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+        if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
+            replay.truncate_episodes()
+        if reset_num_timesteps:
+            progress.rollout_steps = progress.rollout_episodes = 0
+        for annealing in (progress.epsilon, progress.beta):
+            annealing.plan(self.num_timesteps, total_timesteps, reset_num_timesteps)
+        # SB3's off-policy step would mark our newest row as a true ending, under `optimize_memory_usage`.
+        setup_learn = partial(BaseAlgorithm._setup_learn, self) if replay.is_ours else super()._setup_learn
+        setup = setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        self._masks = masks.current(self.env) if is_masked else None
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return setup
+
+    collect_rollouts = loop.collect_rollouts
+
+    @override
+    def _store_transition(
+        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
+    ) -> None:
+        """The buffer keeps what VecNormalize has not scaled, and scales it when sampling."""
+        normalizer = self._vec_normalize_env
+        scaler = normalizer if normalizer is not None and normalizer.norm_obs else None
+        obs: Any = self._last_original_obs if scaler else self._last_obs
+        raw_obs = scaler.get_original_obs() if scaler else new_obs
+        reward = reward if normalizer is None else normalizer.get_original_reward()
+        last_masks = next_masks = self._masks
+        if last_masks is not None:
+            self._masks = masks.current(self.env)
+            next_masks = masks.after_step(self.env, self._masks, dones, infos)
+        next_obs = loop.final_observations(raw_obs, dones, infos, scaler)
+        steps = Steps(obs, buffer_action, reward, next_obs, dones, masks=last_masks, next_masks=next_masks)
+        adapter.add(replay_buffer, steps, infos)
+        self._last_obs, self._last_original_obs = new_obs, raw_obs
+
+    @override
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout can overshoot, which would take a decaying learning rate below zero.
+        self._current_progress_remaining = 1 - min(num_timesteps / max(total_timesteps, 1), 1.0)
+        self._progress.epsilon.advance(num_timesteps, total_timesteps)
+        self._progress.beta.advance(num_timesteps, total_timesteps)
+        self._update_exploration_rate()
+
+    def _update_exploration_rate(self) -> None:
+        epsilon, n_steps = self._progress.epsilon, self.exploration_steps
+        share = min(epsilon.n_steps(self.num_timesteps) / n_steps, 1.0) if n_steps else epsilon.share
+        self.exploration_rate = self.exploration_schedule(1 - share)
+
+    @property  # type: ignore[misc]
+    def exploration_schedule(self) -> Schedule:
+        """The user's own, or else the straight line that the other exploration settings describe."""
+        return self._settings.training.exploration_schedule or self._default_schedule
+
+    @exploration_schedule.setter
+    def exploration_schedule(self, schedule: Schedule | None) -> None:
+        self._settings.training.exploration_schedule = schedule
 
     @property
     def beta(self) -> float:
         """The current exponent of the importance weights."""
-        return self.per_beta + (1 - self.per_beta) * self._annealed
+        return self.per_beta + (1 - self.per_beta) * self._progress.beta.share
 
+    @override
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        self._learner.steps_since_target_update += self.n_envs
+        if not self._is_collecting:  # A rollout makes its target updates at its end.
+            self.learner.update_target()
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    @override
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        self._update_learning_rate(self.policy.optimizer)
-        buffer, update = self.replay_buffer, self._training_learner().update
-        foreign.configure(buffer, vars(self))
-        if isinstance(buffer, ReplayBufferPlus):
-            buffer.per_beta = self.beta
-
+        learner, replay, beta = self.learner, self._replay, self.beta
+        self._update_learning_rate(learner.policy.optimizer)
         means: dict[str, float] = {}
         for _ in range(gradient_steps):
-            self._thread_budget.adjust()
-            batch = foreign.as_batch(buffer.sample(batch_size, env=self._vec_normalize_env), self.gamma)
-            if update.draws_random_numbers:
-                with noise_on(), generators.torch_seeded_by(self._rng, self.device):
-                    outcome = update(batch, self.max_grad_norm)
-            else:
-                outcome = update(batch, self.max_grad_norm)
+            self._threads.adjust()
+            batch = replay.sample(batch_size, self._vec_normalize_env, beta)
+            metrics, priorities = learner.step(batch)
             self._n_updates += 1
-            if self.prioritized:
-                buffer.update_priorities(batch.indices, outcome.priorities)  # type: ignore[attr-defined]
-            for name, value in outcome.means.items():
+            replay.update_priorities(batch, priorities, self._current_progress_remaining)
+            for name, value in metrics.items():
                 means[name] = means.get(name, 0.0) + value / gradient_steps
 
-        if self.prioritized and self.prioritized != "greedy":
-            means["per_beta"] = self.beta
+        if replay.uses_beta:
+            means["per_beta"] = beta
         record = self.logger.record
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, value in means.items():
             record(f"train/{name}", value)
 
+    # Saving. Opening any of these files runs pickle.
+
+    @override
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        vars(self).update(models.attributes_of_parts(self))
+        super().save(*args, **kwargs)
+
+    @override
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_learner", "_thread_budget", "batch_norm_stats", "batch_norm_stats_target"]
-        return [*super()._excluded_save_params(), *rebuilt]
+        parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_wired_policy"]
+        rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
+        # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
+        of_this_run = ["checkpoint_dir", "checkpoint_interval", "_checkpoints", "_masks", "_owes_seeding"]
+        return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, "_is_collecting", "_is_choosing"]
+
+    @classmethod
+    @override
+    def load(
+        cls,
+        path: files.Source,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As in SB3, for models of DQNPlus and of SB3's DQN. `kwargs` mean what they would mean to the constructor."""
+        options: Any = {
+            "env": env,
+            "device": device,
+            "print_system_info": print_system_info,
+            "force_reset": force_reset,
+        }
+        return models.load(cls, partial(super().load, **options), path, custom_objects, kwargs)
+
+    @classmethod
+    def load_to_play(cls, path: files.Source) -> Self:
+        """Load onto the CPU, with no env. Some buffers, such as HER's, cannot be built without one."""
+        return cls.load(path, device="cpu", replay_buffer_class=None, replay_buffer_kwargs={})
+
+    @override
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        models.require_same_shapes(self.learner.policy, parameters.get("policy", {}))
+        super().set_parameters(parameters, exact_match, device)
+
+    @override
+    def save_replay_buffer(self, path: files.Source) -> None:
+        buffers.save(self, path)
+
+    @override
+    def load_replay_buffer(self, path: files.Source, truncate_last_traj: bool = True) -> None:
+        """Load transitions and priorities, to be sampled by this model's settings. SB3's own buffers are converted."""
+        buffers.load(self, path, truncate_last_traj)
+
+    def _observation_scaling(self) -> dict[str, Any] | None:
+        """The attributes by which VecNormalize scales observations: in the env, or without one, when last saved."""
+        return self._saved_scaling if self.env is None else models.scaling_of(self._vec_normalize_env)
+
+    def _checkpoint_folder(self) -> CheckpointFolder:
+        if self._checkpoints is None or self._checkpoints.path != Path(self.checkpoint_dir):
+            self._checkpoints = CheckpointFolder(self.checkpoint_dir)
+            self.checkpoint_dir = self._checkpoints.path
+        self.checkpoint_interval = self.checkpoint_interval or building.CHECKPOINT_INTERVAL
+        return self._checkpoints
+
+    @classmethod
+    def resume(
+        cls,
+        path: str | os.PathLike,
+        env: GymEnv | str,
+        callback: MaybeCallback = None,
+        progress_bar: bool = False,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+    ) -> Self:
+        """Finish the planned steps of the run whose `checkpoint_dir` was `path`, and return its model.
+
+        :param env: Built as the run's own was.
+        :param custom_objects: As for `load`.
+        """
+        folder = CheckpointFolder(Path(path).parent if Path(path).name == FILE_NAME else path)
+        if not folder.file.is_file():
+            raise FileNotFoundError(
+                f"There is no {FILE_NAME} in {folder.path}. A run with `checkpoint_dir` writes one."
+            )
+        with folder.locked():
+            model = cls.load(folder.file, maybe_make_env(env, 0), device, custom_objects, force_reset=False)
+            learn_kwargs = checkpoints.restore(model, folder, custom_objects or {})
+        n_left = model._total_timesteps - model.num_timesteps
+        return model.learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
+
+
+_OUR_PREDICT = DQNPlus.predict

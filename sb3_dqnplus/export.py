@@ -7,16 +7,19 @@ import pickle
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_dqnplus import DQNPlus, files
-from sb3_dqnplus.parts import join, split, split_space
-from sb3_dqnplus.running.saving import scaling_of
+from sb3_dqnplus.dqn_plus import DQNPlus
+from sb3_dqnplus.formats import files
+from sb3_dqnplus.networks.policies import chooses_by_argmax
+from sb3_dqnplus.saving.models import scaling_of
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import join, split, split_space
 
 OUTPUTS = ["q_values", "actions"]
 
@@ -30,20 +33,24 @@ class GreedyNetwork(nn.Module):
 
     def __init__(self, model: DQNPlus, scaling: dict[str, Any] | None) -> None:
         super().__init__()
-        self.q_net = copy.deepcopy(model.q_net).cpu()
-        self._keys, self._first_action = list(split_space(model.observation_space)), int(model.action_space.start)
+        self.policy = copy.deepcopy(model.actor).policy.cpu()
+        self._keys, self._codec = list(split_space(model.observation_space)), ActionCodec(model.action_space)
+        self._has_own_rule = not chooses_by_argmax(self.policy)
         self._scaling = {}
         if scaling:
             self._clip = float(scaling["clip_obs"])
             for key, moments in split(scaling["obs_rms"]).items():
                 self._scaling[key] = th.tensor(moments.mean), th.tensor(np.sqrt(moments.var + scaling["epsilon"]))
 
+    @override
     def forward(self, inputs: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor]:
         parts = dict(zip(self._keys, inputs, strict=True))
         for key, (mean, deviation) in self._scaling.items():
             parts[key] = ((parts[key].double() - mean) / deviation).float().clamp(-self._clip, self._clip)
-        q_values = self.q_net(join(parts))
-        return q_values, q_values.argmax(dim=1) + self._first_action
+        q_values = self.policy.q_net(join({key: part.clone() for key, part in parts.items()}))
+        if self._has_own_rule:
+            return q_values, self.policy._predict(join(parts), deterministic=True)
+        return q_values, self._codec.to_actions(q_values.argmax(dim=1))
 
 
 def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | None = None) -> None:
@@ -87,7 +94,7 @@ def export_file(model_path: str, path: str, normalizer_path: str | Path | None =
     source = files.located(model_path, "zip")
     if Path(path).suffix.lower() == ".zip" or Path(path).resolve() == source.resolve():
         raise ValueError(f"The output must not be a model's name, like {path}: give MODEL.zip, then OUT.onnx.")
-    model, normalizer = DQNPlus._load_to_play(source), None
+    model, normalizer = DQNPlus.load_to_play(source), None
     if not normalizer_path and not model._observation_scaling():
         # A model of SB3's DQN holds no statistics, but the zoo keeps them with its run's settings.
         beside = [args.with_name("vecnormalize.pkl") for args in source.parent.glob("*/args.yml")]

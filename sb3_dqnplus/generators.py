@@ -9,6 +9,16 @@ import numpy as np
 import torch as th
 
 
+def new_generator() -> np.random.Generator:
+    """Seeded by NumPy's global generator, which SB3's `seed` sets."""
+    return np.random.default_rng(np.random.randint(2**31))
+
+
+def far_ahead_of(rng: np.random.Generator) -> np.random.Generator:
+    """Another generator, which is made without drawing from `rng`."""
+    return np.random.Generator(rng.bit_generator.jumped())  # type: ignore[attr-defined]
+
+
 def global_states() -> dict[str, Any]:
     cuda = th.cuda.get_rng_state_all() if th.cuda.is_initialized() else []
     torch = [state.numpy() for state in (th.get_rng_state(), *cuda)]

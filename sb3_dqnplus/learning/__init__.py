@@ -1,1 +1,1 @@
-"""The gradient step and the target network. Everything here works on tensors only."""
+"""The learner: from batches to new weights. It works on tensors only, and needs no env."""

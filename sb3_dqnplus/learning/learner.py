@@ -1,36 +1,131 @@
-"""Everything that is derived from a policy's networks, built together so that it goes stale together."""
+"""The learner: it moves the online network by batches, and the target network after it."""
 
+import math
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import fields
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from sb3_dqnplus.learning.target_network import TargetNetwork
-from sb3_dqnplus.learning.update import Switches, Update
-from sb3_dqnplus.networks.forward import TunedForward
-from sb3_dqnplus.networks.q_function import QFunction
+from sb3_dqnplus import generators
+from sb3_dqnplus.acceleration.update import FastUpdate
+from sb3_dqnplus.config import AccelerationConfig, LearnerConfig, LossConfig
+from sb3_dqnplus.data import Batch
+from sb3_dqnplus.learning.loss import TDLoss
+from sb3_dqnplus.learning.support_watch import SupportWatch
+from sb3_dqnplus.networks.layers import noise_on
+from sb3_dqnplus.networks.prediction import head_of
+
+_loss_settings = attrgetter(*(each.name for each in fields(LossConfig)))
+
+
+class UpdateResult(NamedTuple):
+    """Means over the batch, by the names that they are logged under, and (B,) new priorities."""
+
+    metrics: dict[str, float]
+    priorities: np.ndarray
 
 
 class Learner:
-    def __init__(self, policy: DQNPolicy, switches: Switches) -> None:
-        self._policy, self._switches = policy, switches
-        self.online, self._target = TunedForward(policy.q_net), TunedForward(policy.q_net_target)
-        self.q_function = QFunction(policy, self.online)
-        self.update = Update(policy, self.online, self._target, switches)
-        self.target_network = TargetNetwork(policy.q_net, policy.q_net_target)
+    """Trains `policy`, and is the only part that touches its optimizer and its target network. It needs no env.
 
-    def can_act_for(self, policy: DQNPolicy) -> bool:
-        return (
-            policy is self._policy
-            and policy._modules["q_net"] is self.online.q_net
-            and self.online.snapshot.is_current()
+    :param rng: The source of its noise, dropout and augmentation.
+    """
+
+    def __init__(
+        self,
+        policy: DQNPolicy,
+        config: LearnerConfig | None = None,
+        acceleration: AccelerationConfig | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        self.policy = policy
+        self.config, self.acceleration = config or LearnerConfig(), acceleration or AccelerationConfig()
+        self.rng = rng or generators.new_generator()
+        self.steps_since_target_update = 0
+        self._support_watch = SupportWatch()
+        self._fast: FastUpdate | None = None
+        TDLoss(policy, self.config)  # Settings that do not suit the policy are refused now.
+
+    def fast_update(self) -> FastUpdate:
+        """The loss with its speed tricks, made anew if the networks or the settings have changed."""
+        config, key = self.config, _loss_settings(self.config)
+        if self._fast is None or not self._fast.is_current(self.policy, self.acceleration, key):
+            is_ours = isinstance(config.loss, str) and config.extra_loss is None
+            loss = TDLoss(self.policy, config)
+            self._fast = FastUpdate(self.policy, self.acceleration, key, loss, is_ours and not config.random_shift)
+        return self._fast
+
+    def step(self, batch: Batch) -> UpdateResult:
+        """Make one gradient step. A gradient that is not finite raises an error before it reaches the weights."""
+        fast = self.fast_update()
+        with ExitStack() as stack:
+            if fast.may_be_random:
+                stack.enter_context(noise_on())
+                stack.enter_context(generators.torch_seeded_by(self.rng, self.policy.device))
+            names, summary, gradients = fast.run(partial(self._differentiate, fast), batch)
+
+        norm, *means = summary[: 1 + len(names)].tolist()
+        metrics = dict(zip(names, means, strict=True))
+        if not math.isfinite(norm + sum(means)):
+            raise ValueError(
+                f"The loss is {metrics['loss']} and its gradient's norm {norm}, so training stopped before applying it. "
+                "Lower `learning_rate`, or scale the rewards and observations."
+            )
+        for weight, gradient in zip(fast.online.weights, gradients, strict=True):
+            if gradient is not None and norm > self.config.max_grad_norm:
+                gradient.mul_(self.config.max_grad_norm / norm)
+            weight.grad = gradient
+        fast.step_optimizer(self.policy.optimizer)
+        if "cut_off" in metrics:
+            self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))
+        return UpdateResult(metrics, summary[1 + len(names) :].copy())
+
+    def _differentiate(self, fast: FastUpdate, batch: Batch) -> tuple[list[str], np.ndarray, list[Any]]:
+        """Return the names of the means, all that the host needs as one array, and the gradients."""
+        self.policy.optimizer.zero_grad()
+        for weight in fast.online.weights:  # The optimizer may hold only some of them.
+            weight.grad = None
+        means, priorities = fast.loss(batch)
+        means["loss"].backward()
+
+        gradients = [weight.grad for weight in fast.online.weights]
+        # Unlike torch's norms, a dot product uses every thread.
+        flat = [gradient.reshape(-1) for gradient in gradients if gradient is not None]
+        norm = th.stack([values.dot(values) for values in flat]).sum().sqrt()
+        summary = th.stack([norm, *(mean.detach() for mean in means.values())])
+        return list(means), th.cat([summary, priorities.detach().reshape(-1)]).cpu().numpy(), gradients
+
+    def update_target(self, n_steps: int = 0) -> None:
+        """Count `n_steps` more steps, and make the Polyak updates that are due, all in one pass."""
+        n_due, self.steps_since_target_update = divmod(
+            self.steps_since_target_update + n_steps, self.config.target_update_interval
         )
+        if n_due:
+            fast = self.fast_update()
+            get_ema_multi_avg_fn((1 - self.config.tau) ** n_due)(fast.target.weights, fast.online.weights, None)
+            for online, target in zip(fast.online.buffers, fast.target.buffers, strict=True):
+                target.copy_(online)  # Such as batch norm's statistics.
 
-    def can_train(self, policy: DQNPolicy, switches: tuple) -> bool:
-        return (
-            self.can_act_for(policy)
-            and switches == self._switches
-            and policy._modules["q_net_target"] is self._target.q_net
-            and self._target.snapshot.is_current()
-        )
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy.state_dict(),
+            "optimizer": self.policy.optimizer.state_dict(),
+            "steps_since_target_update": self.steps_since_target_update,
+            "rng": self.rng.bit_generator.state,
+        }
 
-    def __reduce__(self) -> tuple:
-        """A copy has weights of its own, so it is built anew."""
-        return Learner, (self._policy, self._switches)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state["policy"])
+        self.policy.optimizer.load_state_dict(deepcopy(state["optimizer"]))  # Torch would share its tensors.
+        self.steps_since_target_update = state["steps_since_target_update"]
+        self.rng.bit_generator.state = state["rng"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fast": None}  # A copy has weights of its own.

@@ -1,13 +1,14 @@
 """The convolutional networks behind our policy aliases."""
 
 from collections.abc import Sequence
+from typing import override
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-Convolution = tuple[int, int, int, int]
+type Convolution = tuple[int, int, int, int]
 
 
 def _image_shape(extractor: object, space: spaces.Space) -> tuple[int, ...]:
@@ -17,7 +18,7 @@ def _image_shape(extractor: object, space: spaces.Space) -> tuple[int, ...]:
 
 
 class ConvExtractor(BaseFeaturesExtractor):
-    """Centres the picture, then applies convolutions and optionally a linear layer, each followed by a ReLU.
+    """Centres the image, then applies convolutions and optionally a linear layer, each followed by a ReLU.
 
     :param convolutions: Channels, kernel size, stride and padding of each layer.
     :param features_dim: Width of the linear layer, or None for no such layer.
@@ -40,22 +41,23 @@ class ConvExtractor(BaseFeaturesExtractor):
         if features_dim:
             self.linear.extend([nn.Linear(channels * height * width, features_dim), nn.ReLU(inplace=True)])
 
+    @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        # Most of a picture is a background that all states share, and without it they are told apart much sooner.
+        # Most of an image is a background that all states share, and without it they are told apart much sooner.
         centred = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
         # Flattening channels last needs no copy of a channels-last tensor.
         return self.linear(self.cnn(centred).permute(0, 2, 3, 1).flatten(1))
 
 
 class FrozenLakeCNN(ConvExtractor):
-    """Turns a 104x104 picture into 5,184 numbers, and those into `features_dim` features."""
+    """Turns a 104x104 image into 5,184 numbers, and those into `features_dim` features."""
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 512) -> None:
         super().__init__(observation_space, [(32, 8, 4, 0), (64, 5, 2, 0), (64, 3, 1, 0)], features_dim)
 
 
 class MsPacmanCNN(ConvExtractor):
-    """Turns an 88x80 picture into 7,040 features, with "same" padding and no linear layer."""
+    """Turns an 88x80 image into 7,040 features, with "same" padding and no linear layer."""
 
     def __init__(self, observation_space: spaces.Space) -> None:
         super().__init__(observation_space, [(32, 8, 4, 2), (64, 4, 2, 1), (64, 3, 1, 1)], None)
@@ -79,12 +81,13 @@ class Residual(nn.Module):
         first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
         self.layers = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
 
+    @override
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return inputs + self.layers(inputs)
 
 
 class ImpalaCNN(BaseFeaturesExtractor):
-    """The residual network of Espeholt et al. (2018). Each stage halves the picture.
+    """The residual network of Espeholt et al. (2018). Each stage halves the image.
 
     :param channels: Those of each stage.
     """
@@ -101,5 +104,6 @@ class ImpalaCNN(BaseFeaturesExtractor):
             depth, height, width = new_depth, (height + 1) // 2, (width + 1) // 2
         self.linear = nn.Sequential(nn.ReLU(), nn.Linear(depth * height * width, features_dim), nn.ReLU(inplace=True))
 
+    @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))

@@ -4,28 +4,35 @@ B is the batch size and A the number of actions. No head knows which actions are
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, override
 
 import torch as th
 from torch import nn
 from torch.nn import functional as F
 
+from sb3_dqnplus.arguments import RANGE, clean, count
+from sb3_dqnplus.config import NetworkConfig
+
 N_COSINES = 64
 
 
+type ElementwiseLoss = Callable[[th.Tensor, th.Tensor], th.Tensor]
+
+
 class Distribution(NamedTuple):
-    """Possible `returns` along the last axis, and their `chances`, which are equal if None."""
+    """Possible `returns` along the last axis, and their `probabilities`, which are equal if None."""
 
     returns: th.Tensor
-    chances: th.Tensor | None = None
+    probabilities: th.Tensor | None = None
 
     def mean(self) -> th.Tensor:
-        if self.chances is not None:
-            return (self.returns * self.chances).sum(dim=-1)
+        if self.probabilities is not None:
+            return (self.returns * self.probabilities).sum(dim=-1)
         return self.returns.squeeze(-1) if self.returns.shape[-1] == 1 else self.returns.mean(dim=-1)
 
 
-class Fit(NamedTuple):
+class LossOutput(NamedTuple):
     """Each (B, 1). `priorities` default to the TD errors. `cut_off` is the return that a target lost to the support."""
 
     losses: th.Tensor
@@ -34,9 +41,17 @@ class Fit(NamedTuple):
 
 
 class Head(nn.Module):
-    """The scalar head: one number, the Q-value itself."""
+    """The scalar head, whose one number is the Q-value itself, and the base of all heads.
 
+    :param width: How many features enter the network's last layer.
+    """
+
+    default_n_atoms: ClassVar[int] = 1
+    needs_support: ClassVar[bool] = False
     n_outputs = 1  # Of the last layer, for each action.
+
+    def __init__(self, config: NetworkConfig, width: int) -> None:
+        super().__init__()
 
     def outputs(self, layers: nn.Sequential, features: th.Tensor, fractions: th.Tensor | None) -> th.Tensor:
         """Run a network's `layers` to get (B, A, K)."""
@@ -47,46 +62,59 @@ class Head(nn.Module):
         return None
 
     def distribution(self, outputs: th.Tensor) -> Distribution:
+        """The returns that (..., K) `outputs` stand for."""
         return Distribution(outputs)
 
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
         return self.distribution(outputs).mean()
 
-    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
-        """Compare the (B, K) outputs of the actions taken with their targets."""
-        return Fit((F.mse_loss if loss == "mse" else F.smooth_l1_loss)(outputs, target.returns, reduction="none"))
+    def loss(
+        self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, elementwise: ElementwiseLoss
+    ) -> LossOutput:
+        """Compare the (B, K) `outputs` of the actions taken with their `target`.
+
+        :param elementwise: The model's `loss` argument, as a function of values and their targets.
+        """
+        return LossOutput(elementwise(outputs, target.returns))
 
 
 class CategoricalHead(Head):
     """C51 (Bellemare et al., 2017): the logits of K evenly spaced returns."""
 
+    default_n_atoms = 51
+    needs_support = True
     atoms: th.Tensor
 
-    def __init__(self, n_atoms: int, support: tuple[float, float]) -> None:
-        super().__init__()
-        self.n_outputs, (self.low, self.high) = n_atoms, support
-        self.register_buffer("atoms", th.linspace(self.low, self.high, n_atoms), persistent=False)
+    def __init__(self, config: NetworkConfig, width: int) -> None:
+        super().__init__(config, width)
+        self.n_outputs = clean("n_atoms", config.n_atoms, count(2))
+        self.low, self.high = clean("support", config.support, RANGE)
+        self.register_buffer("atoms", th.linspace(self.low, self.high, self.n_outputs), persistent=False)
 
+    @override
     def distribution(self, outputs: th.Tensor) -> Distribution:
         return Distribution(self.atoms.expand_as(outputs), outputs.softmax(dim=-1))
 
-    def project(self, returns: th.Tensor, chances: th.Tensor) -> th.Tensor:
-        """Share each chance between the atoms on either side of its return, so that the mean is kept."""
+    def project(self, returns: th.Tensor, probabilities: th.Tensor) -> th.Tensor:
+        """Share each probability between the atoms on either side of its return, so that the mean is kept."""
         last = self.n_outputs - 1
         places = ((returns - self.low) * (last / (self.high - self.low))).clamp(0, last)
         # An undefined return must become an undefined loss, not a wild index.
         below = places.long().clamp(0, last - 1)
-        upper_shares = chances * (places - below)
-        lower_shares = th.zeros_like(chances).scatter_add(1, below, chances - upper_shares)
+        upper_shares = probabilities * (places - below)
+        lower_shares = th.zeros_like(probabilities).scatter_add(1, below, probabilities - upper_shares)
         return lower_shares.scatter_add(1, below + 1, upper_shares)
 
-    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
-        returns, chances = target
-        assert chances is not None
-        wanted = self.project(returns, chances)
-        divergences = (th.xlogy(wanted, wanted) - wanted * outputs.log_softmax(dim=1)).sum(dim=1, keepdim=True)
-        cut_off = (chances * (returns - returns.clamp(self.low, self.high)).abs()).sum(dim=1, keepdim=True)
-        return Fit(divergences, divergences.detach(), cut_off)
+    @override
+    def loss(
+        self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, elementwise: ElementwiseLoss
+    ) -> LossOutput:
+        returns, probabilities = target
+        assert probabilities is not None
+        projected = self.project(returns, probabilities)
+        divergences = (th.xlogy(projected, projected) - projected * outputs.log_softmax(dim=1)).sum(dim=1, keepdim=True)
+        cut_off = (probabilities * (returns - returns.clamp(self.low, self.high)).abs()).sum(dim=1, keepdim=True)
+        return LossOutput(divergences, divergences.detach(), cut_off)
 
 
 def _huber_above(points: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -115,29 +143,35 @@ def quantile_losses(quantiles: th.Tensor, fractions: th.Tensor, targets: th.Tens
 class QuantileHead(Head):
     """QR-DQN (Dabney et al., 2018): K equally likely returns."""
 
+    default_n_atoms = 200
     midpoints: th.Tensor
 
-    def __init__(self, n_atoms: int) -> None:
-        super().__init__()
-        self.n_outputs = n_atoms
+    def __init__(self, config: NetworkConfig, width: int) -> None:
+        super().__init__(config, width)
+        self.n_outputs = n_atoms = config.n_atoms
         self.register_buffer("midpoints", (th.arange(n_atoms)[None] + 0.5) / n_atoms, persistent=False)
 
-    def fit(self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, loss: str) -> Fit:
+    @override
+    def loss(
+        self, outputs: th.Tensor, target: Distribution, fractions: th.Tensor | None, elementwise: ElementwiseLoss
+    ) -> LossOutput:
         losses = quantile_losses(outputs, self.midpoints if fractions is None else fractions, target.returns)
-        return Fit(losses, losses.detach())
+        return LossOutput(losses, losses.detach())
 
 
 class ImplicitHead(QuantileHead):
     """IQN (Dabney et al., 2018): the return at any fraction, whose embedding scales the last layer's input."""
 
+    default_n_atoms = 32
     frequencies: th.Tensor
 
-    def __init__(self, n_atoms: int, width: int) -> None:
-        super().__init__(n_atoms)
+    def __init__(self, config: NetworkConfig, width: int) -> None:
+        super().__init__(config, width)
         self.n_outputs = 1
         self.embedding = nn.Linear(N_COSINES, width)
         self.register_buffer("frequencies", math.pi * th.arange(N_COSINES), persistent=False)
 
+    @override
     def outputs(self, layers: nn.Sequential, features: th.Tensor, fractions: th.Tensor | None) -> th.Tensor:
         *hidden, last = layers
         for layer in hidden:
@@ -145,5 +179,14 @@ class ImplicitHead(QuantileHead):
         angles = (self.midpoints if fractions is None else fractions)[..., None] * self.frequencies
         return last(features[:, None] * self.embedding(angles.cos()).relu()).transpose(1, 2)
 
+    @override
     def draw_fractions(self, batch_size: int) -> th.Tensor:
         return th.rand(batch_size, self.midpoints.shape[1], device=self.midpoints.device)
+
+
+HEADS = {"scalar": Head, "categorical": CategoricalHead, "quantile": QuantileHead, "implicit": ImplicitHead}
+
+
+def head_factory(head: str | Callable[..., Any]) -> Callable[..., Any]:
+    """What builds the head that the `head` argument names."""
+    return HEADS[head] if isinstance(head, str) else head

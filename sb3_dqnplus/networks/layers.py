@@ -1,9 +1,9 @@
 """Layers that can be added to any network: noisy weights and LayerNorm."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, override
 
 import torch as th
 from torch import nn
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 class _Noise(threading.local):
     def __init__(self) -> None:
-        self.mode: str | None = None  # With a default on the class, torch 2.8's compiler would read only that.
+        self.mode: str | None = None
 
 
 current_noise = _Noise()
@@ -40,6 +40,7 @@ class NoisyLinear(nn.Linear):
         self.weight_std = nn.Parameter(th.full_like(self.weight, std / self.in_features**0.5))
         self.bias_std = nn.Parameter(self.weight_std.data[:, 0].clone())
 
+    @override
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         means = super().forward(inputs)
         if current_noise.mode is None:
@@ -62,16 +63,26 @@ def make_noisy(network: nn.Module, std: float) -> None:
                 setattr(parent, name, NoisyLinear(layer, std))
 
 
-def add_layer_norm(network: nn.Module) -> None:
-    """Normalize wherever a linear or convolutional layer is directly followed by an activation."""
+def add_layer_norm(network: nn.Module, other_activations: Collection[type] = ()) -> int:
+    """Normalize wherever a linear or convolutional layer is directly followed by an activation. Return how often.
+
+    :param other_activations: Classes that count as activations, beside torch's own.
+    """
+    n_added = 0
     for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
         named: dict[str, Any] = {}
         previous = None
         for name, layer in layers._modules.items():
-            if type(layer).__module__ == nn.ReLU.__module__ and (norm := _norm_for(previous)):
+            if (is_torch_activation(type(layer)) or type(layer) in other_activations) and (norm := _norm_for(previous)):
                 named[f"norm_before_{name}"] = norm
             named[name] = previous = layer
+        n_added += len(named) - len(layers)
         layers._modules = named
+    return n_added
+
+
+def is_torch_activation(kind: Any) -> bool:
+    return kind.__module__ == nn.ReLU.__module__
 
 
 def _norm_for(layer: nn.Module | None) -> nn.Module | None:

@@ -1,6 +1,7 @@
 """The policies behind DQNPlus's aliases."""
 
-from typing import Any, ClassVar
+import inspect
+from typing import Any, ClassVar, override
 
 import torch as th
 from gymnasium import spaces
@@ -10,15 +11,19 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
+from sb3_dqnplus.config import NetworkConfig
 from sb3_dqnplus.networks.extractors import ConvExtractor, FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, SmallCNN
-from sb3_dqnplus.networks.q_network import Design, QNetworkPlus
-from sb3_dqnplus.parts import split_space
+from sb3_dqnplus.networks.q_network import QNetworkPlus
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import split_space
 
 SMALLEST_NATURE_SIDE = 36
+# Those after `net_arch`, which a subclass may pass on by position.
+SB3_ARGUMENTS = list(inspect.signature(DQNPolicy).parameters)[4:]
 
 
 class DQNPlusPolicy(DQNPolicy):
-    """SB3's DQN policy with our networks and a fused optimizer. It takes the arguments of `DQNPolicy` and `Design`."""
+    """SB3's DQN policy with our networks. It takes the arguments of `DQNPolicy` and those of `NetworkConfig`."""
 
     action_space: spaces.Discrete
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -29,35 +34,45 @@ class DQNPlusPolicy(DQNPolicy):
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         net_arch: list[int] | None = None,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
-        self.design = Design(**{name: kwargs.pop(name) for name in kwargs.keys() & Design._fields})
+        if isinstance(net_arch, dict):
+            raise ValueError(f"`net_arch` must be a list of widths, not {net_arch}: DQN has one network, and no actor.")
+        self.design = NetworkConfig(**{name: kwargs.pop(name) for name in kwargs.keys() & vars(NetworkConfig())})
+        kwargs |= zip(SB3_ARGUMENTS, args, strict=False)
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
-        if net_arch is None and issubclass(extractor, ConvExtractor | ImpalaCNN):
+        extractor = getattr(extractor, "func", extractor)  # It may be a `partial`, or any other function.
+        if net_arch is None and isinstance(extractor, type) and issubclass(extractor, ConvExtractor | ImpalaCNN):
             net_arch = []
         # SB3 writes into this dict, which is the user's.
         kwargs["features_extractor_kwargs"] = dict(kwargs.get("features_extractor_kwargs") or {})
         _check_nature_cnn(observation_space, extractor, kwargs.get("normalize_images", True))
         super().__init__(observation_space, action_space, lr_schedule, net_arch, **kwargs)
 
-    def _build(self, lr_schedule: Schedule) -> None:
-        can_fuse = self.optimizer_class in (th.optim.Adam, th.optim.AdamW)
-        if can_fuse and not self.optimizer_kwargs.keys() & {"fused", "foreach", "differentiable"}:
-            self.optimizer_kwargs = self.optimizer_kwargs | {"fused": True}
-        super()._build(lr_schedule)
-
+    @override
     def make_q_net(self) -> QNetwork:
         return QNetworkPlus(**self._update_features_extractor(self.net_args), design=self.design).to(self.device)
 
+    @override
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return super()._predict(obs, deterministic) + int(self.action_space.start)
+        return ActionCodec(self.action_space).to_actions(super()._predict(obs, deterministic))
 
+    @override
     def set_training_mode(self, mode: bool) -> None:
-        if self.q_net.training != mode or self.training != mode:  # SB3 asks before every rollout.
+        if self.q_net.training != mode or self.training != mode:  # It is asked before every rollout.
             super().set_training_mode(mode)
 
+    @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self.design._asdict()
+        return super()._get_constructor_parameters() | vars(self.design)
+
+
+def chooses_by_argmax(policy: DQNPolicy) -> bool:
+    """False if the user has given the policy or its network another way to turn Q-values into actions."""
+    predict = DQNPlusPolicy._predict if isinstance(policy, DQNPlusPolicy) else DQNPolicy._predict
+    methods: Any = (policy.predict, policy._predict, policy.q_net._predict)
+    return [getattr(method, "__func__", None) for method in methods] == [DQNPolicy.predict, predict, QNetwork._predict]
 
 
 def _check_nature_cnn(space: spaces.Space, extractor: type, normalize_images: bool) -> None:

@@ -1,26 +1,42 @@
-"""SB3's Q-network with a head, a dueling last layer, noise and LayerNorm, each as its `Design` says."""
+"""SB3's Q-network with a head, a dueling last layer, noise and LayerNorm, each as its config says."""
 
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, override
 
 import torch as th
-from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
+from sb3_dqnplus.arguments import require_instance
+from sb3_dqnplus.config import NetworkConfig
+from sb3_dqnplus.networks.heads import Head, head_factory
 from sb3_dqnplus.networks.layers import add_layer_norm, make_noisy
 
 
-class Design(NamedTuple):
-    """The arguments of DQNPlus that shape its networks."""
+class PreparedObservations(NamedTuple):
+    """Observations that are preprocessed already. `through(extractor)` gives their features."""
 
-    dueling: bool = True
-    head: str = "scalar"
-    n_atoms: int = 1
-    support: tuple[float, float] | None = None
-    noisy: bool = False
-    noisy_std: float = 0.5
-    layer_norm: bool = False
+    through: Callable[[nn.Module], th.Tensor]
+
+
+@dataclass
+class Tap:
+    """Carries quantile fractions into a call of `network`, and the head's results out, past any code around it."""
+
+    network: nn.Module
+    fractions: th.Tensor | None
+    outputs: th.Tensor | None = None
+    q_values: th.Tensor | None = None
+
+
+class _Taps(threading.local):
+    def __init__(self) -> None:
+        self.open: Tap | None = None
+
+
+taps = _Taps()
 
 
 def dueling_sum(outputs: th.Tensor) -> th.Tensor:
@@ -30,37 +46,59 @@ def dueling_sum(outputs: th.Tensor) -> th.Tensor:
 
 
 class QNetworkPlus(QNetwork):
-    """`forward` gives (B, A) Q-values as in SB3, whatever the head."""
+    """`forward` gives (B, A) Q-values as in SB3, whatever the head. It takes `QNetwork`'s arguments, and a config."""
 
-    def __init__(self, *args: Any, design: Design = Design(), **kwargs: Any) -> None:  # noqa: B008
+    def __init__(self, *args: Any, design: NetworkConfig | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.design = design
+        self.design = design = design or NetworkConfig()
         width = self.net_arch[-1] if self.net_arch else self.features_dim
-        self.head = _make_head(design, width)
+        self.head = require_instance("head", head_factory(design.head)(design, width), Head)
         n_outputs = (int(self.action_space.n) + design.dueling) * self.head.n_outputs
         if n_outputs != self.action_space.n:
             self.q_net[-1] = nn.Linear(width, n_outputs)
-        if design.layer_norm:
+        if design.layer_norm == "torch_activations":
             add_layer_norm(self)
+        elif design.layer_norm:
+            self._add_layer_norm()
         if design.noisy:
             make_noisy(self.features_extractor, design.noisy_std)
             make_noisy(self.q_net, design.noisy_std)
 
+    def _add_layer_norm(self) -> None:
+        activations = {type(layer) for layer in self.q_net} - {nn.Linear} or {self.activation_fn}
+        if not add_layer_norm(self, activations) and list(self.features_extractor.parameters()):
+            raise ValueError(
+                f"`layer_norm` found no place in {type(self.features_extractor).__name__}. It needs a linear or "
+                "convolutional layer and then an activation, in an `nn.Sequential`. Normalize in the extractor itself."
+            )
+
+    @override
+    def extract_features(self, obs: Any, features_extractor: Any) -> th.Tensor:
+        if isinstance(obs, PreparedObservations):
+            return obs.through(features_extractor)
+        return super().extract_features(obs, features_extractor)
+
     def outputs(self, features: th.Tensor, fractions: th.Tensor | None = None) -> th.Tensor:
         """The head's (B, A, K) numbers."""
-        outputs = self.head.outputs(self.q_net, features, fractions)
-        return dueling_sum(outputs) if self.design.dueling else outputs
+        tap = self._tap()
+        outputs = self.head.outputs(self.q_net, features, tap.fractions if tap else fractions)
+        outputs = dueling_sum(outputs) if self.design.dueling else outputs
+        if tap:
+            tap.outputs = outputs
+        return outputs
 
-    def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.head.q_values(self.outputs(self.extract_features(obs, self.features_extractor)))
+    @override
+    def forward(self, obs: Any) -> th.Tensor:
+        outputs = self.outputs(self.extract_features(obs, self.features_extractor))
+        q_values = self.head.q_values(outputs)
+        if tap := self._tap():
+            tap.outputs, tap.q_values = outputs, q_values
+        return q_values
 
+    def _tap(self) -> Tap | None:
+        tap = taps.open
+        return tap if tap is not None and tap.network is self else None
+
+    @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"design": self.design}
-
-
-def _make_head(design: Design, width: int) -> Head:
-    if design.head == "categorical":
-        return CategoricalHead(design.n_atoms, design.support)  # type: ignore[arg-type]
-    if design.head == "quantile":
-        return QuantileHead(design.n_atoms)
-    return ImplicitHead(design.n_atoms, width) if design.head == "implicit" else Head()

@@ -1,6 +1,9 @@
-"""ReplayBufferPlus: a ring of transitions that joins stores, a sampler and n-step returns."""
+"""ReplayBufferPlus: a ring of transitions that joins streams, stores, a sampler and n-step returns."""
 
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Sequence
+from copy import deepcopy
+from operator import attrgetter
+from typing import Any, NoReturn, override
 
 import numpy as np
 import torch as th
@@ -9,36 +12,43 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dqnplus.arguments import clean, require_finite
-from sb3_dqnplus.batch import Batch, MaskedBatch
-from sb3_dqnplus.files import require_known_format
-from sb3_dqnplus.parts import Observations, join, split, split_space
+from sb3_dqnplus import generators
+from sb3_dqnplus.arguments import require_finite, require_instance
+from sb3_dqnplus.config import ReplayConfig, clean
+from sb3_dqnplus.data import Batch, Steps
+from sb3_dqnplus.formats import migrations
+from sb3_dqnplus.formats.pickles import Portable
 from sb3_dqnplus.replay import n_step
-from sb3_dqnplus.replay.samplers import GreedySampler, ProportionalSampler, RankSampler, UniformSampler
+from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, make_sampler
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
+from sb3_dqnplus.replay.streams import Streams, contents
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import Observations, join, split, split_space
 
-FORMAT_VERSION = 2
-# The arguments that say how to sample. They can change at any time, as nothing stored depends on them.
-SETTINGS = ("n_steps", "gamma", "reward_clip", "prioritized", "per_alpha", "per_beta", "per_eps", "greedy_fraction")
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
+# These are in the state dict, or are made anew from it.
+CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
+
+
+def _setting(name: str) -> Any:
+    return property(attrgetter(f"config.{name}"), lambda buffer, value: buffer.configure(**{name: value}))
 
 
 class ReplayBufferPlus(ReplayBuffer):
     """A replay buffer with n-step returns, priorities and compressed images, for any observation space of SB3.
 
-    The keyword-only arguments mean what they mean for `DQNPlus`. `optimize_memory_usage` has no effect.
+    `optimize_memory_usage` has no effect.
 
     :param seed: Seeds the buffer's own generator. By default, NumPy's global generator picks the seed.
+    :param settings: Those of `ReplayConfig`, which mean what they mean for `DQNPlus`. Here `n_steps` defaults to 3.
     """
 
-    n_steps: int
-    gamma: float
-    reward_clip: float | None
-    prioritized: bool | str
-    per_alpha: float
-    per_beta: float
-    per_eps: float
-    greedy_fraction: float
+    n_steps, gamma, reward_clip, prioritized = map(_setting, ("n_steps", "gamma", "reward_clip", "prioritized"))
+    per_alpha, per_beta, per_eps, greedy_fraction = map(
+        _setting, ("per_alpha", "per_beta", "per_eps", "greedy_fraction")
+    )
+    # The exponent of the importance weights, once something has moved it from `per_beta`.
+    beta: float | None = None
 
     def __init__(
         self,
@@ -50,26 +60,20 @@ class ReplayBufferPlus(ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 3,
-        gamma: float = 0.99,
-        reward_clip: float | None = None,
-        prioritized: bool | str = True,
-        per_alpha: float = 0.6,
-        per_beta: float = 0.4,
-        per_eps: float = 1e-6,
-        greedy_fraction: float = 0.6,
         seed: int | None = None,
+        **settings: Any,
     ) -> None:
-        settings = {name: value for name, value in locals().items() if name in SETTINGS}
         n_rows = max(clean("buffer_size", buffer_size) // n_envs, 1)
         # Not ReplayBuffer's constructor, which would allocate its own observation arrays.
         BaseBuffer.__init__(self, n_rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        self.rng = generators.new_generator() if seed is None else np.random.default_rng(seed)
+        self.config = ReplayConfig(**{"n_steps": 3} | settings)
+        self._chosen = set(settings)
+        self._is_sampler_assigned = False
         self._allocate()
-        self.sampler = UniformSampler(n_rows * n_envs, self.rng)
-        self.configure(**settings)
+        self._replace_sampler(None, {"n_added": 0})
 
     def _allocate(self) -> None:
         grid = (self.buffer_size, self.n_envs)
@@ -78,39 +82,70 @@ class ReplayBufferPlus(ReplayBuffer):
         self.dones = np.zeros(grid, bool)
         self.timeouts = np.zeros(grid, bool)
         parts = split_space(self.observation_space)
-        self._shapes = {key: (self.n_envs, *get_obs_shape(part)) for key, part in parts.items()}
-        self._stores = {key: make_store(*grid, self._shapes[key][1:], part.dtype) for key, part in parts.items()}
-        self._illegal: ArrayStore | None = None  # Rows that were never given masks hold zeros: all is legal.
+        self._layouts: dict[Any, Any] = {key: (get_obs_shape(part), part.dtype) for key, part in parts.items()}
+        self._stores = {key: make_store(self.capacity, *layout) for key, layout in self._layouts.items()}
+        self._illegal: ArrayStore | None = None  # Slots that were never given masks hold zeros: all is legal.
+        self._streams = Streams(self.capacity)
 
-    def configure(self, **settings: Any) -> None:
-        """Change any of the keyword-only arguments but `seed`, keeping the transitions and their priorities."""
-        if unknown := settings.keys() - set(SETTINGS):
-            raise ValueError(f"Unknown settings {sorted(unknown)}: choose from {SETTINGS}.")
-        before = self._sampler_settings()
-        vars(self).update({name: clean(name, value) for name, value in settings.items()})
-        if self._sampler_settings() != before:
-            self._build_sampler(self.sampler.state())
+    @property
+    def capacity(self) -> int:
+        """In transitions. SB3's `buffer_size` and `size()` count rows of `n_envs` of them."""
+        return self.buffer_size * self.n_envs
 
-    def _sampler_settings(self) -> list:
-        return [vars(self).get(name) for name in ("prioritized", "per_alpha", "greedy_fraction")]
+    @property
+    def n_added(self) -> int:
+        """Transitions so far, those that have been overwritten included."""
+        return self._streams.n_added
 
-    def _build_sampler(self, state: dict[str, Any]) -> None:
-        capacity = self.buffer_size * self.n_envs
-        if not self.prioritized:
-            self.sampler = UniformSampler(capacity, self.rng)
-        elif self.prioritized == "greedy":
-            self.sampler = GreedySampler(capacity, self.rng, self.greedy_fraction)
-        elif self.prioritized == "rank":
-            self.sampler = RankSampler(capacity, self.rng, self.per_alpha)
-        else:
-            self.sampler = ProportionalSampler(capacity, self.rng, self.per_alpha)
-        self.sampler.restore(state)
+    @property
+    def n_stored(self) -> int:
+        return min(self._streams.n_added, self.capacity)
 
+    @override
     def reset(self) -> None:
         super().reset()
         self._allocate()
-        self._build_sampler({"n_added": 0})
+        if self._is_sampler_assigned:
+            self._sampler.reset()
+        else:
+            self._replace_sampler(None, {"n_added": 0})
 
+    # Settings
+
+    def configure(self, **settings: Any) -> None:
+        """Change any settings, keeping the transitions and their priorities. A model that holds the buffer sees it."""
+        self.config.update(**settings)
+        self._chosen |= settings.keys()
+        self.beta = None if "per_beta" in settings else self.beta
+
+    def share_config(self, config: ReplayConfig) -> None:
+        """Sample by a model's `config` from now on. Whatever a user chose for this buffer carries over to it."""
+        config.update(**{name: getattr(self.config, name) for name in self._chosen})
+        self.config, self._chosen = config, set()
+
+    @property
+    def sampler(self) -> Sampler:
+        """The one that `prioritized` names. Assign another, and it stays until `prioritized` changes."""
+        if self._sampler_settings != (self.config.prioritized, self.config.per_alpha):
+            is_kept = self._is_sampler_assigned and self._sampler_settings[0] == self.config.prioritized
+            self._replace_sampler(self._sampler if is_kept else None, self._sampler.state_dict())
+        self._sampler.config = self.config
+        return self._sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Sampler) -> None:
+        self._replace_sampler(require_instance("sampler", sampler, Sampler), self._sampler.state_dict())
+
+    def _replace_sampler(self, assigned: Sampler | None, state: dict[str, Any]) -> None:
+        sampler = assigned or make_sampler(self.capacity, self.rng, self.config)
+        sampler.rng, sampler.config = self.rng, self.config
+        sampler.load_state_dict(state)
+        self._sampler, self._is_sampler_assigned = sampler, assigned is not None
+        self._sampler_settings = self.config.prioritized, self.config.per_alpha
+
+    # Adding
+
+    @override
     def add(
         self,
         obs: Observations,
@@ -120,61 +155,103 @@ class ReplayBufferPlus(ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        # Everything is checked before anything is written, so a refused step leaves the buffer as it was.
-        before, after = self._checked_parts(obs), self._checked_parts(next_obs)
-        action = np.asarray(action).reshape(self.n_envs, self.action_dim)
-        reward = np.asarray(reward, np.float32).reshape(self.n_envs)
-        done = np.asarray(done, bool).reshape(self.n_envs)
-        require_finite(reward, "The reward from env")
+        timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+        self.add_steps(Steps(obs, action, reward, next_obs, done, timeouts))
 
-        row = self.pos
-        timeouts = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
-        self.timeouts[row], self.actions[row], self.rewards[row], self.dones[row] = timeouts, action, reward, done
+    def add_steps(self, steps: Steps, streams: Sequence[Hashable] | None = None) -> None:
+        """Add a step to each of `streams`, which are any names, and by default the numbers of the envs.
+
+        Streams are independent: each goes at its own pace. An n-step return follows one stream, for as long as each
+        step starts from the observation that the one before ended on.
+        """
+        streams = range(self.n_envs) if streams is None else streams
+        if not 0 < (count := len(streams)) <= self.capacity:
+            raise ValueError(f"A buffer of {self.capacity} transitions cannot take {count} at once.")
+        # Everything is checked before anything is written, so a refused step leaves the buffer as it was.
+        obs, next_obs = self._checked(steps.observations, count), self._checked(steps.next_observations, count)
+        actions = np.asarray(steps.actions).reshape(count, self.action_dim)
+        rewards = np.asarray(steps.rewards, np.float32).reshape(count)
+        dones = np.asarray(steps.dones, bool).reshape(count)
+        timeouts = dones & np.asarray(steps.timeouts, bool).ravel() if self.handle_timeout_termination else False
+        require_finite(rewards, "The reward from env")
+        illegal = self._checked_illegal(steps.masks, steps.next_masks, count)
+
+        sampler, slots = self.sampler, self._slots(self.n_added, count)
+        self.actions.reshape(-1, self.action_dim)[slots] = actions
+        self.rewards.ravel()[slots], self.dones.ravel()[slots], self.timeouts.ravel()[slots] = rewards, dones, timeouts
         for key, store in self._stores.items():
-            store.write(row, before[key], after[key])
+            store.write(slots, streams, obs[key], next_obs[key])
         if self._illegal:
-            self._illegal.write(row, np.zeros(1, bool), np.zeros(1, bool))
-        self.sampler.add(self.n_envs)
-        self.pos = (row + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
+            self._illegal.write(slots, streams, *illegal)
+        self._streams.add(streams, contents(obs.values()), contents(next_obs.values()), dones)
+        sampler.add(count)
+        self._move_position()
 
     def add_masks(self, masks: np.ndarray, next_masks: np.ndarray) -> None:
-        """Say which actions were legal before and after the step just added, as (envs, actions) booleans."""
-        self._illegal = self._illegal or self._new_mask_store()
-        self._illegal.write((self.pos - 1) % self.buffer_size, np.logical_not(masks), np.logical_not(next_masks))
+        """Give masks to the steps just added. SB3's `add`, which a subclass may override, has no place for them."""
+        illegal = self._checked_illegal(masks, next_masks, count := len(masks))
+        assert self._illegal
+        self._illegal.write(self._slots(self.n_added - count, count), (), *illegal)
 
-    def _new_mask_store(self) -> ArrayStore:
-        return ArrayStore(self.buffer_size, self.n_envs, (int(self.action_space.n),), bool)  # type: ignore[attr-defined]
+    def _slots(self, first_number: int, count: int) -> slice | np.ndarray:
+        first = first_number % self.capacity
+        return (
+            slice(first, first + count)
+            if first + count <= self.capacity
+            else (first + np.arange(count)) % self.capacity
+        )
 
-    def _checked_parts(self, observations: Any) -> dict[str | None, np.ndarray]:
-        parts = dict(split(observations))
-        for key, shape in self._shapes.items():
-            parts[key] = np.asarray(parts[key]).reshape(shape)
-            require_finite(parts[key], "The observation from env" if key is None else f"Observation {key!r} from env")
+    def _move_position(self) -> None:
+        self.pos, self.full = self.n_added % self.capacity // self.n_envs, self.n_added >= self.capacity
+
+    def _checked(self, observations: Any, count: int) -> dict[str | None, np.ndarray]:
+        given, parts = split(observations), {}
+        for key, (shape, dtype) in self._layouts.items():
+            part = np.asarray(given[key]).reshape(count, *shape)
+            require_finite(part, "The observation from env" if key is None else f"Observation {key!r} from env")
+            parts[key] = part.astype(dtype, copy=False)
         return parts
 
-    def truncate_episodes(self) -> None:
-        """End the open episodes as a time limit would. Call it whenever the envs are reset without a `done`."""
-        if self.size():
-            newest = self.pos - 1
-            self.timeouts[newest, self.dones[newest] == 0] = True
-            self.dones[newest] = True
+    def _checked_illegal(self, masks: Any, next_masks: Any, count: int) -> list[Any]:
+        if masks is None and next_masks is None:
+            return [False, False]
+        self._illegal = self._illegal or self._new_mask_store()
+        shape = count, ActionCodec(self.action_space).n_choices
+        return [False if side is None else np.logical_not(side).reshape(shape) for side in (masks, next_masks)]
 
+    def _new_mask_store(self) -> ArrayStore:
+        return ArrayStore(self.capacity, (ActionCodec(self.action_space).n_choices,), bool)
+
+    def truncate_episodes(self, streams: Iterable[Hashable] | None = None) -> None:
+        """End the open episodes of `streams`, or of all, as a time limit would. Call it at a reset with no `done`."""
+        for slot in self._streams.cut(streams):
+            if not self.dones.flat[slot]:
+                self.dones.flat[slot] = self.timeouts.flat[slot] = True
+
+    # Sampling
+
+    @override
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
         """Draw `batch_size` transitions. If `env` is given, it normalizes their observations and rewards."""
-        if not self.size():
+        if not self.n_added:
             raise ValueError("Cannot sample from an empty replay buffer.")
-        return self._batch(*self.sampler.draw(batch_size, self.per_beta), env, self.n_steps)
+        sampler = self.sampler
+        with np.errstate(under="ignore"):
+            slots, weights = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
+            if type(sampler) not in SAMPLERS.values():
+                slots, weights = self._checked_slots(np.asarray(slots)), np.asarray(weights).reshape(len(slots))
+            return self._batch(slots, weights, env, self.config.n_steps)
 
     def transitions(
         self, indices: np.ndarray | list[int], env: VecNormalize | None = None, n_steps: int | None = None
     ) -> Batch:
-        """The transitions at `indices`, which count slots as `Batch.indices` does: `row * n_envs + env`.
+        """The transitions at `indices`, which count slots as `Batch.indices` does: for `add`, `row * n_envs + env`.
 
         :param n_steps: Rewards to sum, if not the buffer's own number.
         """
         slots = self._checked_slots(np.asarray(indices))
-        return self._batch(slots, np.ones(len(slots)), env, n_steps or self.n_steps)
+        with np.errstate(under="ignore"):
+            return self._batch(slots, np.ones(len(slots)), env, n_steps or self.config.n_steps)
 
     _get_samples = transitions  # type: ignore[assignment]
 
@@ -185,34 +262,34 @@ class ReplayBufferPlus(ReplayBuffer):
     next_observations = observations
 
     def _checked_slots(self, slots: np.ndarray) -> np.ndarray:
-        if slots.min() < 0 or slots.max() >= self.sampler.size:
-            raise ValueError(f"`indices` must be from 0 to {self.sampler.size - 1}, not {slots}.")
+        if slots.min() < 0 or slots.max() >= self.n_stored:
+            raise ValueError(f"`indices` must be from 0 to {self.n_stored - 1}, not {slots}.")
         return slots
 
     def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None, n_steps: int) -> Batch:
-        following, last = n_step.windows(slots, self.dones, (self.pos - 1) % self.buffer_size, n_steps)
+        following, last = n_step.windows(slots, self._streams.links, self.dones, n_steps)
         rewards = self._normalize_reward(self.rewards.take(following), env)
-        if self.reward_clip is not None:
-            rewards = rewards.clip(-self.reward_clip, self.reward_clip)
-        returns, discounts = n_step.discounted_sums(rewards, last, self.gamma)
-        last_slots = (slots + last * self.n_envs) % self.dones.size
+        if (clip := self.config.reward_clip) is not None:
+            rewards = rewards.clip(-clip, clip)
+        returns, discounts = n_step.discounted_sums(rewards, last, self.config.gamma)
+        last_slots = following[np.arange(len(last)), last]
         terminated = self.dones.take(last_slots) & ~self.timeouts.take(last_slots)
 
-        before, after = {}, {}
+        obs, next_obs = {}, {}
         for key, store in self._stores.items():
-            before[key], after[key] = store.read(slots, last_slots)
+            obs[key], next_obs[key] = store.read(slots, last_slots)
         batch = Batch(
-            observations=self._as_tensors(self._normalize_obs(join(before), env)),
+            observations=self._as_tensors(self._normalize_obs(join(obs), env)),
             actions=self._as_tensors(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
-            next_observations=self._as_tensors(self._normalize_obs(join(after), env)),
+            next_observations=self._as_tensors(self._normalize_obs(join(next_obs), env)),
             dones=self._as_column(terminated),
             rewards=self._as_column(returns),
             discounts=self._as_column(discounts),
             weights=self._as_column(weights),
             indices=slots,
         )
+        batch.sampled_at = self.n_added
         if self._illegal:
-            batch = MaskedBatch(*batch)
             batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
         return batch
 
@@ -224,37 +301,77 @@ class ReplayBufferPlus(ReplayBuffer):
             return {key: self._as_tensors(part) for key, part in values.items()}
         return th.from_numpy(values).to(self.device)
 
-    def update_priorities(self, indices: np.ndarray | th.Tensor, priorities: np.ndarray | th.Tensor) -> None:
-        """Give sampled transitions new priorities, such as their TD errors. The absolute value counts."""
+    def update_priorities(
+        self, indices: np.ndarray | th.Tensor, priorities: np.ndarray | th.Tensor, sampled_at: int | None = None
+    ) -> None:
+        """Give sampled transitions new priorities, such as their TD errors. The absolute value counts.
+
+        :param sampled_at: The batch's attribute of that name. With it, slots overwritten since then are left alone.
+        """
         slots, values = (
             (array.numpy(force=True) if isinstance(array, th.Tensor) else np.asarray(array)).ravel()
             for array in (indices, priorities)
         )
         if len(slots) != len(values):
             raise ValueError(f"Got {len(slots)} indices but {len(values)} priorities.")
-        if not len(slots):
-            return
-        values = np.abs(values, dtype=np.float32)
-        require_finite(values, "Priority")
-        self.sampler.update(self._checked_slots(slots), values + self.per_eps)
+        if sampled_at is not None:
+            is_intact = (slots - sampled_at) % self.capacity >= self.n_added - sampled_at
+            slots, values = slots[is_intact], values[is_intact]
+        if len(slots):
+            values = np.abs(values, dtype=np.float32)
+            require_finite(values, "Priority")
+            self.sampler.update(self._checked_slots(slots), values + self.config.per_eps)
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled slots as plain data, shared rather than copied. A sampler of the user's own is kept whole."""
+        sampler, n_stored = self.sampler, self.n_stored
+        is_plain = type(sampler) in SAMPLERS.values() and not self._is_sampler_assigned
+        return {
+            "columns": {name: getattr(self, name).reshape(self.capacity, -1)[:n_stored] for name in COLUMNS},
+            "stores": {key: store.state_dict(n_stored) for key, store in self._stores.items()},
+            "illegal": self._illegal and self._illegal.state_dict(n_stored),
+            "streams": self._streams.state_dict(),
+            "sampler": sampler.state_dict() if is_plain else Portable(sampler),
+            "is_sampler_assigned": self._is_sampler_assigned,
+            "rng": self.rng,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restore(deepcopy(state))
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """This takes over the objects in `state`."""
+        self._allocate()
+        for name, column in state["columns"].items():
+            getattr(self, name).reshape(self.capacity, -1)[: len(column)] = column
+        for key, store in self._stores.items():
+            store.load_state_dict(state["stores"][key])
+        if state["illegal"]:
+            self._illegal = self._new_mask_store()
+            self._illegal.load_state_dict(state["illegal"])
+        self._streams.load_state_dict(state["streams"])
+        self._move_position()
+        self.rng, sampler = state["rng"], state["sampler"]
+        if isinstance(sampler, Sampler):
+            self._sampler, self._is_sampler_assigned, sampler.rng = sampler, state["is_sampler_assigned"], self.rng
+            self._sampler_settings = self.config.prioritized, self.config.per_alpha
+        else:
+            self._replace_sampler(None, sampler)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The filled rows as plain data, so that saved buffers do not depend on the classes of our parts."""
-        state = vars(self) | {name: getattr(self, name)[: self.size()] for name in COLUMNS}
-        state["_stores"] = {key: store.state(self.size()) for key, store in self._stores.items()}
-        state["_illegal"] = self._illegal and self._illegal.state(self.size())
-        del state["_shapes"]
-        return state | {"sampler": self.sampler.state(), "format_version": FORMAT_VERSION}
+        """Plain data, so that saved buffers do not depend on the classes of our parts."""
+        attributes = {name: value for name, value in vars(self).items() if name not in CONTENTS}
+        settings = dict(vars(attributes.pop("config")))
+        return {
+            "format_version": migrations.BUFFER_VERSION,
+            "attributes": attributes | {"_chosen": set()},
+            "settings": Portable(settings) if callable(settings["prioritized"]) else settings,
+            "state": self.state_dict(),
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_format(state.pop("format_version"), FORMAT_VERSION)
-        vars(self).update(state)
-        self._allocate()
-        for name in COLUMNS:
-            getattr(self, name)[: self.size()] = state[name]
-        for key, store in self._stores.items():
-            store.restore(state["_stores"][key])
-        if state.get("_illegal"):
-            self._illegal = self._new_mask_store()
-            self._illegal.restore(state["_illegal"])
-        self._build_sampler(state["sampler"])
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        saved = migrations.upgraded_buffer(saved)
+        vars(self).update(saved["attributes"], config=ReplayConfig.of_clean(saved["settings"]))
+        self._restore(saved["state"])

@@ -3,18 +3,21 @@
 import numpy as np
 
 
-def windows(slots: np.ndarray, dones: np.ndarray, newest_row: int, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Follow each slot for up to `n_steps` steps, stopping at the end of its episode or at the newest row.
+def windows(slots: np.ndarray, links: np.ndarray, dones: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Follow each of (B,) `slots` for up to `n_steps` steps, until its episode ends or nothing continues it.
 
-    :param slots: (B,) indices into the flattened `dones`.
-    :param dones: (rows, envs) whether an episode ended there, for any reason.
+    :param links: For every slot, how far away the step that continues it is stored, or 0 if there is none.
+    :param dones: For every slot, whether an episode ended there, for any reason.
     :return: (B, n) the slots that follow each one, itself included, and (B,) the last column that counts.
     """
-    n_rows, n_envs = dones.shape
-    following = (slots[:, None] + np.arange(0, min(n_steps, n_rows) * n_envs, n_envs)) % dones.size
-    stops = dones.take(following) | (following // n_envs == newest_row)
-    stops[:, -1] = True
-    return following, stops.argmax(axis=1)
+    following = np.empty((min(n_steps, len(links)), len(slots)), np.int64)
+    following[0] = slots
+    for earlier, later in zip(following, following[1:], strict=False):
+        np.add(earlier, links.take(earlier), out=later)
+    stops = dones.take(following)
+    stops[:-1] |= following[:-1] == following[1:]
+    stops[-1] = True
+    return following.T, stops.argmax(axis=0)
 
 
 def discounted_sums(rewards: np.ndarray, last: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:

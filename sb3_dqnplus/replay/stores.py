@@ -2,81 +2,81 @@
 
 import math
 from array import array
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from lz4 import block as lz4
 
-ROWS_PER_SEGMENT = 64
+STEPS_PER_SEGMENT = 64
 # Below this many bytes, the bookkeeping for a frame costs about as much as compressing it saves.
 SMALLEST_FRAME = 256
-MOST_FRAMES = 2**16 // (2 * ROWS_PER_SEGMENT)
+MOST_WRITERS = 4096
+MOST_FRAMES = 2**16 // (2 * STEPS_PER_SEGMENT)
 
 
 class Store(Protocol):
-    """A ring of rows with one slot per env. Slot `row * n_envs + env` belongs to `env`."""
+    """Slots that each hold the observations before and after a step."""
 
-    def write(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
-        """Copy in one observation pair per env. Rows are written in order, starting again from 0 at any time."""
+    def write(self, slots: Any, streams: Sequence[Hashable], obs: np.ndarray, next_obs: np.ndarray) -> None:
+        """Copy a step of each of `streams` into `slots`, which is a slice or an array."""
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return new arrays of the observations before the steps of `slots` and after those of `next_slots`."""
 
-    def state(self, n_rows: int) -> dict[str, Any]:
-        """Plain data, shared rather than copied, that covers the first `n_rows` rows."""
+    def state_dict(self, n_slots: int) -> dict[str, Any]:
+        """Plain data, shared rather than copied, that covers the first `n_slots` slots."""
 
-    def restore(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def _n_frames(shape: tuple[int, ...], dtype: Any) -> int:
-    """How many frames to compress an observation as: 0 unless it is a picture or a stack of pictures."""
+    """How many frames to compress an observation as: 0 unless it is an image or a stack of images."""
     n_frames = shape[0] if len(shape) > 2 else 1
-    is_picture = dtype == np.uint8 and n_frames <= MOST_FRAMES and math.prod(shape) >= n_frames * SMALLEST_FRAME
-    return n_frames if is_picture else 0
+    is_image = dtype == np.uint8 and n_frames <= MOST_FRAMES and math.prod(shape) >= n_frames * SMALLEST_FRAME
+    return n_frames if is_image else 0
 
 
 def least_bytes(shape: tuple[int, ...], dtype: Any) -> int:
-    """What a store takes for each slot, however well pictures compress."""
+    """What a store takes for each slot, however well images compress."""
     n_frames = _n_frames(shape, dtype)
     return 8 + 4 * n_frames if n_frames else 2 * math.prod(shape) * np.dtype(dtype).itemsize
 
 
-def make_store(n_rows: int, n_envs: int, shape: tuple[int, ...], dtype: Any) -> Store:
+def make_store(capacity: int, shape: tuple[int, ...], dtype: Any) -> Store:
     if n_frames := _n_frames(shape, dtype):
-        return FrameStore(n_rows, n_envs, shape, n_frames)
-    return ArrayStore(n_rows, n_envs, shape, dtype)
+        return FrameStore(capacity, shape, n_frames)
+    return ArrayStore(capacity, shape, dtype)
 
 
 class ArrayStore:
     """Plain arrays, allocated at the first write."""
 
-    def __init__(self, n_rows: int, n_envs: int, shape: tuple[int, ...], dtype: Any) -> None:
-        self._n_rows, self._n_envs, self._shape, self._dtype = n_rows, n_envs, shape, dtype
+    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any) -> None:
+        self._shape, self._dtype = (capacity, *shape), dtype
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
-        return [np.zeros((self._n_rows * self._n_envs, *self._shape), self._dtype) for _ in range(2)]
+        return [np.zeros(self._shape, self._dtype) for _ in range(2)]
 
-    def write(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
-        before, after = self._arrays
-        slots = slice(row * self._n_envs, (row + 1) * self._n_envs)
-        before[slots], after[slots] = observations, next_observations
+    def write(self, slots: Any, streams: Sequence[Hashable], obs: np.ndarray, next_obs: np.ndarray) -> None:
+        self._arrays[0][slots], self._arrays[1][slots] = obs, next_obs
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        before, after = self._arrays
-        return before.take(slots, axis=0), after.take(next_slots, axis=0)
+        obs, next_obs = self._arrays
+        return obs.take(slots, axis=0), next_obs.take(next_slots, axis=0)
 
-    def state(self, n_rows: int) -> dict[str, Any]:
-        return {"arrays": [values[: n_rows * self._n_envs] for values in self._arrays] if n_rows else []}
+    def state_dict(self, n_slots: int) -> dict[str, Any]:
+        return {"arrays": [values[:n_slots] for values in self._arrays] if n_slots else []}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         for side, saved in enumerate(state["arrays"]):
             self._arrays[side][: len(saved)] = saved
 
 
 class Segment:
-    """The distinct frames of one env over some consecutive rows, each as the LZ4 of its XOR with a key frame.
+    """The distinct frames of one stream over some consecutive steps, each as the LZ4 of its XOR with a key frame.
 
     Piece 0 of `data` is the key frame itself, and piece i spans `bounds[i] : bounds[i + 1]`.
     """
@@ -102,6 +102,7 @@ class SegmentWriter:
     def __init__(self, key: np.ndarray) -> None:
         self.segment = Segment(bytearray(), array("Q", [0]))
         self.segment.append(_pack(key))
+        self.n_steps = 0
         self._key = key.copy()
         self._number_of: dict[bytes, int] = {}
         self._latest: tuple[bytes, list[int]] = (b"", [])
@@ -128,39 +129,40 @@ def _pack(frame: np.ndarray) -> bytes:
 class FrameStore:
     """Lossless storage for uint8 observations, cut into `n_frames` frames along their first axis.
 
-    A segment depends on no other, so it is freed as soon as its last row is overwritten.
+    A segment depends on no other, so it is freed as soon as its last step is overwritten.
     """
 
-    def __init__(self, n_rows: int, n_envs: int, shape: tuple[int, ...], n_frames: int) -> None:
-        self._n_rows, self._n_envs, self._shape = n_rows, n_envs, shape
-        self._frames_shape = (n_frames, math.prod(shape) // n_frames)
-        self._numbers = np.zeros((n_rows * n_envs, 2, n_frames), np.uint16)
+    def __init__(self, capacity: int, shape: tuple[int, ...], n_frames: int) -> None:
+        self._shape, self._frames_shape = shape, (n_frames, math.prod(shape) // n_frames)
+        self._numbers = np.zeros((capacity, 2, n_frames), np.uint16)
         self._segments = np.empty(0, object)  # The segment of each slot, allocated at the first write.
-        self._writers: list[SegmentWriter] = []
+        self._writers: dict[Hashable, SegmentWriter] = {}
 
-    def write(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
-        before, after = (
-            np.ascontiguousarray(side, np.uint8).reshape(self._n_envs, *self._frames_shape)
-            for side in (observations, next_observations)
-        )
+    def write(self, slots: Any, streams: Sequence[Hashable], obs: np.ndarray, next_obs: np.ndarray) -> None:
+        sides = (np.ascontiguousarray(side, np.uint8).reshape(-1, *self._frames_shape) for side in (obs, next_obs))
         if not len(self._segments):
             self._segments = np.empty(len(self._numbers), object)
-        if row % ROWS_PER_SEGMENT == 0 or not self._writers:
-            for writer in self._writers:  # A bytearray holds spare room.
-                writer.segment.data = bytes(writer.segment.data)
-            self._writers = [SegmentWriter(key=frames[-1]) for frames in before]
-        for env, writer in enumerate(self._writers):
-            slot = row * self._n_envs + env
-            self._numbers[slot] = writer.add(before[env]), writer.add(after[env])
-            self._segments[slot] = writer.segment
+        numbers, segments = [], []
+        for stream, frames, next_frames in zip(streams, *sides, strict=True):
+            writer = self._writers.pop(stream, None) or SegmentWriter(key=frames[-1])
+            numbers.append((writer.add(frames), writer.add(next_frames)))
+            segments.append(writer.segment)
+            writer.n_steps += 1
+            if writer.n_steps < STEPS_PER_SEGMENT:
+                self._writers[stream] = writer
+            else:
+                writer.segment.data = bytes(writer.segment.data)  # A bytearray holds spare room.
+        self._numbers[slots], self._segments[slots] = numbers, segments
+        # Streams that have gone quiet must not hold their segments for ever. The least recent comes first.
+        while len(self._writers) > MOST_WRITERS:
+            del self._writers[next(iter(self._writers))]
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        before, after = self._segments[slots].tolist(), self._segments[next_slots].tolist()
+        segments, next_segments = self._segments[slots].tolist(), self._segments[next_slots].tolist()
         # A return mostly ends in the segment where it starts, and key frames are the slowest to decode.
-        keys = {segment: segment.piece(0, self._frames_shape[1]) for segment in {*before, *after}}
-        return self._decode(before, self._numbers[slots, 0], keys), self._decode(
-            after, self._numbers[next_slots, 1], keys
-        )
+        keys = {segment: segment.piece(0, self._frames_shape[1]) for segment in {*segments, *next_segments}}
+        obs = self._decode(segments, self._numbers[slots, 0], keys)
+        return obs, self._decode(next_segments, self._numbers[next_slots, 1], keys)
 
     def _decode(self, segments: list[Segment], stacks: np.ndarray, keys: dict[Segment, Any]) -> np.ndarray:
         size, numbers = self._frames_shape[1], stacks.tolist()
@@ -171,8 +173,7 @@ class FrameStore:
         frames ^= np.frombuffer(b"".join(map(keys.__getitem__, segments)), np.uint8).reshape(len(segments), 1, size)
         return frames.reshape(len(segments), *self._shape)
 
-    def state(self, n_rows: int) -> dict[str, Any]:
-        n_slots = n_rows * self._n_envs
+    def state_dict(self, n_slots: int) -> dict[str, Any]:
         index_of: dict[Segment, int] = {}
         indices = [index_of.setdefault(segment, len(index_of)) for segment in self._segments[:n_slots]]
         return {
@@ -181,7 +182,7 @@ class FrameStore:
             "piece_numbers": self._numbers[:n_slots],
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         n_slots = len(state["piece_numbers"])
         self._numbers[:n_slots] = state["piece_numbers"]
         self._segments = np.empty(len(self._numbers), object)

@@ -10,11 +10,12 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
-from sb3_dqnplus.parts import split
 from sb3_dqnplus.report import style
 from sb3_dqnplus.report.preprocessing import as_picture
-from sb3_dqnplus.running import reach
-from sb3_dqnplus.running.masks import carrying_masks
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import split
+from sb3_dqnplus.vec_envs import visits
+from sb3_dqnplus.vec_envs.masks import carrying_masks
 
 MOST_STEPS = 5000
 MOST_FRAMES = 300
@@ -61,9 +62,12 @@ def _play(model: Any, envs: VecEnv) -> list[Moment]:
     return moments
 
 
-def _action_names(envs: VecEnv, n_actions: int, first: int) -> list[str]:
-    own = reach.visit(envs, 0, _own_action_names) if reach.can_reach(envs) else None
-    return own[:n_actions] if own and len(own) >= n_actions else [str(first + action) for action in range(n_actions)]
+def _action_names(envs: VecEnv) -> list[str]:
+    codec = ActionCodec(envs.action_space)
+    own = visits.visit(envs, 0, _own_action_names) if visits.can_visit(envs) else None
+    if own and len(own) >= codec.n_choices:
+        return own[: codec.n_choices]
+    return [str(codec.to_actions(choice)) for choice in range(codec.n_choices)]
 
 
 def _own_action_names(env: Any) -> list[str] | None:
@@ -125,7 +129,7 @@ def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
     """Play one greedy episode of `env`, which shows its game if it was made with `render_mode="rgb_array"`."""
     envs = carrying_masks(model._wrap_env(env), model.use_masking)
     moments = _play(model, envs)
-    painter = _Painter(moments, _action_names(envs, int(model.action_space.n), int(model.action_space.start)))
+    painter = _Painter(moments, _action_names(envs))
     frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
     # With one palette, a frame need store only the pixels that changed.
     samples = np.vstack([np.asarray(frame) for frame in frames[:: max(len(frames) // 12, 1)]])

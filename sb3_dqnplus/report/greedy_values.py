@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from sb3_dqnplus.running.masks import carrying_masks
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.vec_envs.masks import carrying_masks
 
 
 def greedy_values(model: Any, env: Any, n_steps: int = 3000) -> tuple[float, float]:
@@ -17,7 +18,7 @@ def greedy_values(model: Any, env: Any, n_steps: int = 3000) -> tuple[float, flo
     observations, clip = envs.reset(), model.reward_clip or np.inf
     for _ in tqdm(range(n_steps), "Playing greedily", leave=False, disable=None):
         actions = model.predict(observations, deterministic=True)[0]
-        q_value = model.q_values(observations)[0, actions[0] - model.action_space.start]
+        q_value = model.q_values(observations)[0, ActionCodec(model.action_space).to_choices(actions[0])]
         observations, rewards, dones, infos = envs.step(actions)
         steps.append((q_value, np.clip(rewards[0], -clip, clip), dones[0], infos[0].get("TimeLimit.truncated")))
     returns: list[float] = []

@@ -5,13 +5,13 @@ import math
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_dqnplus.parts import join, split, split_space
-from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.observations import join, split, split_space
 
 FILE_NAME = "training.csv"
 MEANS = ("loss", "mean_q", "td_error")
@@ -35,12 +35,12 @@ def predicted_and_obtained(model: Any, n_recent_steps: int) -> tuple[float, floa
     q_values, next_q_values = (
         model.q_values(_as_arrays(model, side)) for side in (batch.observations, batch.next_observations)
     )
-    if hasattr(batch, "next_masks"):
+    if batch.next_masks is not None:
         next_q_values = np.where(batch.next_masks.cpu().numpy(), next_q_values, next_q_values.min())
     actions, rewards, dones, discounts = (
         column.cpu().numpy()[:, 0] for column in (batch.actions, batch.rewards, batch.dones, batch.discounts)
     )
-    predicted = q_values[np.arange(N_PROBES), actions - model.action_space.start]
+    predicted = q_values[np.arange(N_PROBES), ActionCodec(model.action_space).to_choices(actions)]
     return float(predicted.mean()), float((rewards + (1 - dones) * discounts * next_q_values.max(axis=1)).mean())
 
 
@@ -59,6 +59,7 @@ class TrainingLog(BaseCallback):
         super().__init__()
         self._path = Path(folder) / FILE_NAME
 
+    @override
     def _on_training_start(self) -> None:
         self._interval = min(max(self.locals["total_timesteps"] // N_ROWS, SHORTEST_INTERVAL), LONGEST_INTERVAL)
         self._last_step = self.num_timesteps
@@ -70,6 +71,7 @@ class TrainingLog(BaseCallback):
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text("".join([",".join(COLUMNS) + "\n", *kept]))
 
+    @override
     def _on_rollout_start(self) -> None:
         logged = self.logger.name_to_value
         if "train/mean_q" in logged:
@@ -81,8 +83,8 @@ class TrainingLog(BaseCallback):
     def _write_row(self) -> None:
         model = self.model
         means = [total / self._count if self._count else math.nan for total in self._sums]
-        has_beta = model.prioritized and model.prioritized != "greedy"
-        can_probe = isinstance(model.replay_buffer, ReplayBufferPlus) and model.replay_buffer.size()
+        has_beta = model._replay.uses_beta
+        can_probe = model._replay.is_ours and model.replay_buffer.size()
         values = [*means, model.exploration_rate, model.beta if has_beta else math.nan]
         values += predicted_and_obtained(model, self._interval) if can_probe else [math.nan] * 2
         self._last_step, self._sums, self._count = model.num_timesteps, [0.0] * len(MEANS), 0
@@ -90,5 +92,6 @@ class TrainingLog(BaseCallback):
         with self._path.open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerow(row)
 
+    @override
     def _on_step(self) -> bool:
         return True

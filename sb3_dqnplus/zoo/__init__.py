@@ -25,7 +25,7 @@ def register_algorithm() -> None:
     import rl_zoo3
 
     from sb3_dqnplus import DQNPlus
-    from sb3_dqnplus.running.masks import carrying_masks
+    from sb3_dqnplus.vec_envs.masks import carrying_masks
 
     if ALGO in rl_zoo3.ALGOS:
         return

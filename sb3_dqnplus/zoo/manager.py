@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import optuna
 from gymnasium import spaces
@@ -18,11 +18,13 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.save_util import is_json_serializable
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dqnplus.arguments import clean, count
-from sb3_dqnplus.networks.q_network import Design
-from sb3_dqnplus.parts import image_keys
+from sb3_dqnplus import arguments
+from sb3_dqnplus.config import NetworkConfig, clean
+from sb3_dqnplus.formats import files as saved_files
 from sb3_dqnplus.report.training_log import TrainingLog
-from sb3_dqnplus.running.masks import carrying_masks
+from sb3_dqnplus.saving.models import FIRST_VALUES
+from sb3_dqnplus.spaces.observations import image_keys
+from sb3_dqnplus.vec_envs.masks import carrying_masks
 from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
 
 HYPERPARAMS_SAMPLER[ALGO] = lambda trial, *_: search_space.sample(trial)
@@ -46,6 +48,7 @@ def adopt(manager: ExperimentManager) -> None:
 class Manager(ExperimentManager):
     _use_masking = True
 
+    @override
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.trial_id is not None:
             self._repeat_trial(self.trial_id)
@@ -53,7 +56,7 @@ class Manager(ExperimentManager):
         # The zoo reads these itself, and YAML's `1e5` is text.
         for name in hyperparams.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
             if hyperparams[name] is not None:
-                hyperparams[name] = saved[name] = clean(name, hyperparams[name], count(0))
+                hyperparams[name] = saved[name] = arguments.clean(name, hyperparams[name], arguments.count(0))
         with suppress(KeyError, ValueError, TypeError):
             hyperparams["learning_rate"] = float(hyperparams["learning_rate"])
 
@@ -77,27 +80,39 @@ class Manager(ExperimentManager):
         trials = optuna.load_study(study_name=self.study_name, storage=storage).trials
         if number not in range(len(trials)):
             raise ValueError(f"`--trial-id` must be from 0 to {len(trials) - 1}, not {number}.")
-        notes, arguments = trials[number].user_attrs, search_space.as_arguments(trials[number].params)
-        self.custom_hyperparams = notes["chosen"] | arguments | (self.custom_hyperparams or {})
+        notes, sampled = trials[number].user_attrs, search_space.as_arguments(trials[number].params)
+        self.custom_hyperparams = notes["chosen"] | sampled | (self.custom_hyperparams or {})
         self.trial_id = None
         if not any(option.startswith("--see") for option in sys.argv):  # By now the zoo has drawn one of its own.
             self.seed = self.args.seed = notes["seed"]
             print(f"Using the seed of trial {number}: {self.seed}")
 
+    @override
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         self._use_masking = hyperparams.get("use_masking", True)
         return super()._preprocess_hyperparams(hyperparams)
 
+    @override
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> Any:
         """The zoo's one step that sees both the recipe and the env."""
         if hyperparams["policy"] == "MlpPolicy" and isinstance(env.observation_space, spaces.Dict):
             hyperparams["policy"] = saved["policy"] = "MultiInputPolicy"
         return super()._preprocess_action_noise(hyperparams, saved, env)
 
+    @override
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
-        """As with `policy_kwargs`, the saved network's design stands, whatever the recipe says today."""
-        from_recipe = set(Design._fields) - set(self.custom_hyperparams or ())
-        kept = {name: value for name, value in hyperparams.items() if name not in from_recipe}
+        """As with `policy_kwargs`, the saved network stands, whatever the recipe says today."""
+        chosen = set(self.custom_hyperparams or ())
+        from_recipe = vars(NetworkConfig()).keys() - chosen
+        # A recipe that repeats where a schedule began does not ask for it to begin again. Code is saved as a dict.
+        saved = saved_files.checked_attributes(self.trained_agent)
+        repeated = {
+            name
+            for name in hyperparams.keys() & FIRST_VALUES.keys() - chosen
+            if isinstance(saved.get(name), dict)
+            or saved.get(name) == (hyperparams[name] and clean(name, hyperparams[name]))
+        }
+        kept = {name: value for name, value in hyperparams.items() if name not in from_recipe | repeated}
         model = super()._load_pretrained_agent(kept, env)
         for name in from_recipe:
             value = getattr(model, name)
@@ -106,6 +121,7 @@ class Manager(ExperimentManager):
                 self._saved_config[name] = value
         return model
 
+    @override
     def setup_experiment(self) -> Any:
         # Runs may take turns in one `checkpoint_dir`, and this tells whose checkpoint is there.
         self.args.run_id = uuid.uuid4().hex
@@ -113,16 +129,19 @@ class Manager(ExperimentManager):
             vars(results[0])["_zoo_run_id"] = self.args.run_id
         return results
 
+    @override
     def create_callbacks(self) -> None:
         super().create_callbacks()
         self.callbacks.append(TrainingLog(self.save_path))
 
+    @override
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         envs = super().create_envs(n_envs, eval_env, no_log)
         self._has_images = bool(image_keys(envs.observation_space))
         # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.
         return carrying_masks(envs, self._use_masking)
 
+    @override
     def hyperparameters_optimization(self) -> None:
         # The zoo leaves trials unseeded, and then none could be repeated.
         algorithm = ALGOS[ALGO]
@@ -132,13 +151,14 @@ class Manager(ExperimentManager):
         finally:
             ALGOS[ALGO] = algorithm
 
+    @override
     def objective(self, trial: optuna.Trial) -> float:
         trial.set_user_attr("seed", self.seed)
         chosen = self.custom_hyperparams or {}
         trial.set_user_attr("chosen", {name: value for name, value in chosen.items() if is_json_serializable(value)})
         trial.set_user_attr("fixed", search_space.fixed_names(self._hyperparams, chosen, self._has_images))
-        if self.normalize and "gamma" in (arguments := search_space.sample(trial)):
-            self.normalize_kwargs["gamma"] = arguments["gamma"]  # As the zoo does outside a study.
+        if self.normalize and "gamma" in (sampled := search_space.sample(trial)):
+            self.normalize_kwargs["gamma"] = sampled["gamma"]  # As the zoo does outside a study.
         return super().objective(trial)
 
 

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 import torch as th
@@ -34,6 +34,7 @@ class ResumingManager(Manager):
         self._config = run.config
         self.save_path, self.params_path = str(run.path), str(run.settings_path)
 
+    @override
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those that the run saved, as its recipe file may have changed since. The checkpoint has the learning rate."""
         return self._config | {"learning_rate": 0.0}, OrderedDict(self._config)
@@ -46,6 +47,7 @@ class CatchUp(BaseCallback):
         super().__init__()
         self._callbacks = callbacks
 
+    @override
     def _on_training_start(self) -> None:
         for callback in self._callbacks:
             callback.n_calls = self.num_timesteps // self.model.n_envs
@@ -64,6 +66,7 @@ class CatchUp(BaseCallback):
             setattr(callback, EVALUATION_LISTS[key], saved[key][:n_kept].tolist())
         callback.best_mean_reward = saved["results"][:n_kept].mean(axis=1).max(initial=-np.inf)
 
+    @override
     def _on_step(self) -> bool:
         return True
 

@@ -12,10 +12,10 @@ import yaml
 from rl_zoo3 import utils as zoo
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_dqnplus import DQNPlus, files
-from sb3_dqnplus.arguments import clean
-from sb3_dqnplus.running.checkpoint_folder import FILE_NAME
-from sb3_dqnplus.running.saving import FORMAT_VERSION
+from sb3_dqnplus.config import clean
+from sb3_dqnplus.dqn_plus import DQNPlus
+from sb3_dqnplus.formats import files
+from sb3_dqnplus.saving.checkpoint_folder import FILE_NAME
 
 
 class RunFolder:
@@ -58,7 +58,7 @@ class RunFolder:
         elsewhere = clean("checkpoint_dir", self.config.get("checkpoint_dir"))
         if not (path := Path(elsewhere or self.path) / FILE_NAME).is_file():
             return None
-        if elsewhere and files.checked_attributes(path, FORMAT_VERSION).get("_zoo_run_id") != self.args.get("run_id"):
+        if elsewhere and files.checked_attributes(path).get("_zoo_run_id") != self.args.get("run_id"):
             return None
         return path
 
@@ -75,7 +75,7 @@ class RunFolder:
         self.register_envs()
         # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
         paths = [path for path in saved if path in (final, self.checkpoint)] or [max(saved, key=os.path.getmtime)]
-        return max(((path, DQNPlus._load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
+        return max(((path, DQNPlus.load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
 
     def make_env(self, model: DQNPlus) -> VecEnv:
         """One env as `enjoy` builds it, rendering off screen if it can."""

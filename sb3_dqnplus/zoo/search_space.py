@@ -5,9 +5,9 @@ from typing import Any
 
 import optuna
 
-from sb3_dqnplus.arguments import clean
+from sb3_dqnplus.config import clean
 from sb3_dqnplus.networks.policies import COUNTERPARTS, DQNPlusPolicy
-from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+from sb3_dqnplus.replay import adapter
 
 SWITCH = [False, True]
 
@@ -15,9 +15,21 @@ SWITCH = [False, True]
 def fixed_names(recipe: dict[str, Any], chosen: Iterable[str], has_images: bool) -> list[str]:
     """The arguments not to search: those that the user has `chosen`, and those that the recipe cannot honour."""
     fixed, policy = set(chosen), recipe["policy"]
+    # A recipe's own classes and functions are what its study is about.
+    fixed |= {
+        name
+        for name in recipe.keys() & {"head", "prioritized", "loss"}
+        if recipe[name] and callable(clean(name, recipe[name]))
+    }
+    if callable(clean("loss", recipe.get("loss", "mse"))):
+        fixed.add("head")
+    if recipe.get("exploration_schedule"):
+        fixed |= {"exploration_fraction", "exploration_final_eps"}
+    if recipe.get("exploration_steps"):
+        fixed.add("exploration_fraction")
     if not has_images:
         fixed.add("random_shift")
-    if not issubclass(recipe.get("replay_buffer_class") or ReplayBufferPlus, ReplayBufferPlus):
+    if recipe.get("replay_buffer_class") and not adapter.is_ours(recipe["replay_buffer_class"]):
         fixed |= {"n_steps", "prioritized"}
     if isinstance(policy, type) and not issubclass(COUNTERPARTS.get(policy, policy), DQNPlusPolicy):
         fixed |= {"dueling", "head", "noisy", "layer_norm"}

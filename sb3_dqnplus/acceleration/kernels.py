@@ -1,0 +1,158 @@
+"""Turns one recorded torch operation into calls that recompute its output in place.
+
+Any operation can be repeated through torch. The common ones go through NumPy, whose calls cost a fraction as much.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch.utils._pytree import tree_map_only
+
+aten = th.ops.aten
+type Calls = list[Callable[[], Any]]
+
+# Products of larger matrices are worth torch's threads.
+LARGEST_NUMPY_MATRIX = 256 * 256
+MOST_BLOCKS = 8
+UNREDUCED = 0
+
+
+def _elementwise(function: np.ufunc) -> Callable[..., Calls]:
+    return lambda out, *operands: [partial(function, *operands, out)]
+
+
+def _fill(value: int) -> Callable[..., Calls]:
+    return lambda out, *_: [partial(out.fill, value)]
+
+
+def _mm(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls:
+    if max(out.size, left.size, right.size) <= LARGEST_NUMPY_MATRIX:
+        return [partial(left.dot, right, out)]
+    product, rows, matrix = map(th.from_numpy, (out, left, right))
+    if len(rows) > 1:
+        return [partial(th.mm, rows, matrix, out=product)]
+    # Torch gives one row one thread, but shares out a batch of products: here, with blocks of the matrix's columns.
+    n_blocks = math.gcd(out.size, MOST_BLOCKS)
+    blocks = matrix.unflatten(1, (n_blocks, -1)).transpose(0, 1)
+    return [partial(th.bmm, rows.expand(n_blocks, 1, -1), blocks, out=product.view(n_blocks, 1, -1))]
+
+
+def _sum(out: np.ndarray, values: np.ndarray, axes: list[int] | None = None, keepdims: bool = False) -> Calls:
+    if values.shape[2:] == (1,) and axes == [1]:  # The scalar head's axis of outputs.
+        values = values[:, :, 0]
+    if values.ndim == 2 and axes in ([0], [1]):  # As a product with ones: NumPy's reductions are slow to start.
+        rows = values.T if axes == [0] else values
+        return _mm(out.reshape(-1, 1), rows, np.ones((rows.shape[1], 1), values.dtype))
+    return [partial(np.add.reduce, values, tuple(axes) if axes else None, None, out, keepdims)]
+
+
+def _mean(out: np.ndarray, values: np.ndarray, *how: Any) -> Calls:
+    return [*_sum(out, values, *how), partial(np.divide, out, np.array(values.size / out.size, out.dtype), out)]
+
+
+def _places(index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    """The positions that `gather` reads and `scatter` writes, for whatever `index` holds at the time."""
+    places: list[Any] = list(np.indices(index.shape))
+    places[axis] = index
+    return tuple(places)
+
+
+def _gather(out: np.ndarray, values: np.ndarray, axis: int, index: np.ndarray) -> Calls:
+    places = _places(index, axis)
+    return [lambda: out.__setitem__(..., values[places])]
+
+
+def _scatter_add(out: np.ndarray, base: np.ndarray, axis: int, index: np.ndarray, values: np.ndarray) -> Calls:
+    return [partial(out.__setitem__, ..., base), partial(np.add.at, out, _places(index, axis), values)]
+
+
+def _dot(out: np.ndarray, left: np.ndarray, right: np.ndarray) -> Calls | None:
+    return [partial(left.dot, right, out)] if left.size <= LARGEST_NUMPY_MATRIX else None
+
+
+def _huber_slope(out: np.ndarray, values: np.ndarray, targets: np.ndarray) -> Calls:
+    low, high = np.full_like(out, -1), np.full_like(out, 1)
+    clip = [partial(np.maximum, out, low, out=out), partial(np.minimum, out, high, out=out)]
+    return [partial(np.subtract, values, targets, out), *clip]
+
+
+def _huber(
+    out: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int = 1, beta: float = 1
+) -> Calls | None:
+    if reduction != UNREDUCED or beta != 1:
+        return None
+    slope = np.empty_like(out)
+    return [*_huber_slope(slope, values, targets), lambda: np.multiply(slope, values - targets - slope / 2, out)]
+
+
+def _huber_backward(
+    out: np.ndarray, gradient: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int, beta: float
+) -> Calls | None:
+    if reduction != UNREDUCED or beta != 1:
+        return None
+    return [*_huber_slope(out, values, targets), partial(np.multiply, out, gradient, out)]
+
+
+def _cat(out: np.ndarray, parts: list[np.ndarray], axis: int = 0) -> Calls:
+    return [partial(np.concatenate, parts, axis, out)]
+
+
+# Each takes NumPy views of the output and the arguments. It returns None to leave a case to torch.
+KERNELS: dict[Any, Callable[..., Calls | None]] = {
+    aten.abs.default: _elementwise(np.absolute),
+    aten.add.Tensor: _elementwise(np.add),
+    aten.div.Scalar: _elementwise(np.divide),
+    aten.mul.Tensor: _elementwise(np.multiply),
+    aten.neg.default: _elementwise(np.negative),
+    aten.sqrt.default: _elementwise(np.sqrt),
+    aten.sub.Tensor: _elementwise(np.subtract),
+    aten.rsub.Scalar: lambda out, values, minuend: [partial(np.subtract, minuend, values, out)],
+    aten.relu.default: lambda out, values: [partial(np.maximum, values, np.zeros_like(values), out=out)],
+    aten.threshold_backward.default: lambda out, gradient, values, threshold: [
+        partial(np.greater, values, np.array(threshold, values.dtype), out),
+        partial(np.multiply, out, gradient, out),
+    ],
+    aten.mm.default: _mm,
+    aten.addmm.default: lambda out, bias, left, right: [*_mm(out, left, right), partial(np.add, out, bias, out)],
+    aten.sum.dim_IntList: _sum,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.argmax.default: lambda out, values, axis, keep=False: [partial(values.argmax, axis, out, keepdims=keep)],
+    aten.dot.default: _dot,
+    aten.sum.default: _sum,
+    aten.smooth_l1_loss.default: _huber,
+    aten.smooth_l1_loss_backward.default: _huber_backward,
+    aten.gather.default: _gather,
+    aten.scatter_add.default: _scatter_add,
+    aten.cat.default: _cat,
+    aten.stack.default: lambda out, parts, axis=0: _cat(out, [np.expand_dims(part, axis) for part in parts], axis),
+    aten._to_copy.default: lambda out, values: [partial(out.__setitem__, ..., values)],
+    aten.ones_like.default: _fill(1),
+    aten.new_zeros.default: _fill(0),
+}
+# These describe the output, which already exists.
+OUTPUT_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
+
+
+def _tensors(output: Any) -> list[th.Tensor]:
+    return [leaf for leaf in (output if isinstance(output, tuple | list) else [output]) if isinstance(leaf, th.Tensor)]
+
+
+def calls_for(op: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Calls:
+    """What to call to bring `output` up to date after the contents of `args` have changed."""
+    if op._schema.is_mutable:
+        return [partial(op, *args, **kwargs)]
+    outputs = _tensors(output)
+    if not outputs or op.is_view or op is aten._unsafe_view.default:  # A view follows its base by itself.
+        return []
+    if op in KERNELS and kwargs.keys() <= OUTPUT_OPTIONS:
+        views = tree_map_only(th.Tensor, th.Tensor.numpy, (output, *args))
+        if (calls := KERNELS[op](*views)) is not None:
+            return calls
+    if isinstance(output, th.Tensor):
+        return [lambda: output.copy_(op(*args, **kwargs))]
+    return [lambda: th._foreach_copy_(outputs, _tensors(op(*args, **kwargs)))]

@@ -1,0 +1,82 @@
+"""Records a small network's tensor operations once and plays them back, as a CUDA graph does on a GPU.
+
+For a small MLP, torch's dispatch and autograd cost many times the arithmetic. Nothing here knows about DQN.
+"""
+
+from collections.abc import Callable, Hashable
+from contextvars import copy_context
+from typing import Any, override
+
+import numpy as np
+import torch as th
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from sb3_dqnplus.acceleration.kernels import calls_for
+
+MOST_TAPES = 32
+
+type Arrays = dict[Any, np.ndarray]
+
+
+class _Listener(TorchDispatchMode):
+    """Hears every operation below autograd, those of a backward pass included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heard: list[Any] = []
+
+    @override
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        output = op(*args, **(kwargs or {}))
+        # `data` shares the memory and keeps it alive, and autograd never attaches a graph to it.
+        self.heard.append((op, *tree_map_only(th.Tensor, lambda tensor: tensor.data, (args, kwargs or {}, output))))
+        return output
+
+
+class Tape:
+    """One run of `function` on tensors like `arrays`, kept as a list of calls over fixed memory.
+
+    :param n_rows: Leaves room for this many rows, if not just those of `arrays`.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], arrays: Arrays, n_rows: int | None = None) -> None:
+        inputs = {name: np.resize(array, (n_rows or len(array), *array.shape[1:])) for name, array in arrays.items()}
+        self._inputs = list(inputs.values())
+        # Playing draws random numbers anew, and they must not depend on whether a recording came first.
+        with th.inference_mode(False), th.autocast("cpu", enabled=False), th.random.fork_rng([]):
+            tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
+            with _Listener() as listener:
+                self._outputs = function(tensors)
+            self._calls = [call for operation in listener.heard for call in calls_for(*operation)]
+        with np.errstate(all="ignore"):  # As in torch, whatever the user has asked of NumPy.
+            self._context = copy_context()
+
+    def play(self, arrays: Arrays) -> Any:
+        """What the function returns for `arrays`, valid until the next call. Any spare rows keep their old values."""
+        for recorded, array in zip(self._inputs, arrays.values(), strict=True):
+            recorded[: len(array)] = array
+        self._context.run(self._call_all)
+        return self._outputs
+
+    def _call_all(self) -> None:
+        for call in self._calls:
+            call()
+
+
+class Tapes:
+    """The tapes of one function, which must do the same operations on the same weights whatever its tensors hold."""
+
+    def __init__(self) -> None:
+        self._tapes: dict[tuple, Tape] = {}
+
+    def find(
+        self, function: Callable[[Any], Any], arrays: Arrays, n_rows: int | None = None, mode: Hashable = None
+    ) -> Tape | None:
+        """The tape for such inputs, or None if there is no room for another. Each `mode` may do other operations."""
+        first_axis = 0 if n_rows is None else 1
+        signature = (mode, n_rows, *[(name, array.shape[first_axis:], array.dtype) for name, array in arrays.items()])
+        if (tape := self._tapes.get(signature)) is None and len(self._tapes) < MOST_TAPES:
+            # Even the first result is played back, so that rounding does not depend on when a tape was recorded.
+            tape = self._tapes[signature] = Tape(function, arrays, n_rows)
+        return tape

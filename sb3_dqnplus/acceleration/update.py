@@ -1,0 +1,70 @@
+"""The speed tricks of a gradient step, around a loss that knows nothing of them."""
+
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dqnplus.acceleration.compiling import compiled
+from sb3_dqnplus.acceleration.fingerprint import have_hooks
+from sb3_dqnplus.acceleration.images import has_native_bf16
+from sb3_dqnplus.acceleration.network import FastNetworks
+from sb3_dqnplus.acceleration.optimizer import OptimizerStep
+from sb3_dqnplus.acceleration.tape import Tapes
+from sb3_dqnplus.config import AccelerationConfig
+from sb3_dqnplus.data import Batch
+
+
+def keep_freed_memory() -> None:
+    """Keep glibc from returning a large network's gradients to the system after each update, to be faulted in again.
+
+    It holds on to freed memory up to twice the largest block that it has seen freed, if that is under 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+class FastUpdate(FastNetworks):
+    """:param is_loss_plain: Whether `loss` is all our code, and does the same operations on any batch."""
+
+    def __init__(
+        self,
+        policy: DQNPolicy,
+        config: AccelerationConfig,
+        key: Hashable,
+        loss: Callable[..., Any],
+        is_loss_plain: bool,
+    ) -> None:
+        super().__init__(policy, ["q_net", "q_net_target"], config, key)
+        self.online, self.target = self.fingerprints
+        self.may_be_random = self.online.may_be_random or not is_loss_plain
+        self.step_optimizer = OptimizerStep(config)
+
+        if config.precision == "auto":
+            self._bf16 = self.has_images and config.uses("bf16") and has_native_bf16(policy.device)
+        else:
+            self._bf16 = self.has_images and bool(config.accelerate) and config.precision == "bf16"
+        self._device_type = policy.device.type
+        is_compiled = config.compile and bool(config.accelerate)
+        self._loss = compiled(loss) if is_compiled else loss
+        if is_compiled or self.has_images or not is_loss_plain:
+            self.largest_taped_batch = 0
+        self._tapes = Tapes()
+        if config.uses("heap"):
+            keep_freed_memory()
+
+    def loss(self, batch: Batch) -> Any:
+        # Within this, autocast lowers each weight once. The pass that needs gradients must be the first.
+        with th.autocast(self._device_type, enabled=False) if self._bf16 else nullcontext():
+            return self._loss(batch, partial(self.prepare, bf16=self._bf16))
+
+    def run[T](self, differentiate: Callable[[Batch], T], batch: Batch) -> T:
+        """`differentiate(batch)`, whose results are valid until the next call."""
+        if len(batch.rewards) <= self.largest_taped_batch and not have_hooks(self.online.weights):
+            arrays = {name: column.numpy() for name, column in batch.columns().items()}
+            if tape := self._tapes.find(lambda columns: differentiate(batch.with_columns(columns)), arrays):
+                return tape.play(arrays)
+        return differentiate(batch)

@@ -1,0 +1,1 @@
+"""The actor: from observations to actions. It knows nothing of replay or of the optimizer."""

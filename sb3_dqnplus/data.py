@@ -1,0 +1,81 @@
+"""Named columns: all that the actor, the replay and the learner know of each other.
+
+A column leads with its batch axis, so a time axis can follow it. Actions end in an axis of branches, which has length 1.
+"""
+
+from typing import Any, NamedTuple, Self, override
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_dqnplus.spaces.observations import Observations, join, split
+
+type Columns = dict[tuple[str, str | None], th.Tensor]
+
+
+class Steps(NamedTuple):
+    """Transitions on their way into replay, as NumPy arrays with a row for each.
+
+    `dones` marks every ending, and `timeouts` those that were only a time limit. `next_observations` and `next_masks`
+    are where the step ended, before any reset.
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: Observations
+    dones: np.ndarray
+    timeouts: Any = False
+    masks: np.ndarray | None = None
+    next_masks: np.ndarray | None = None
+
+
+class _BatchFields(NamedTuple):
+    observations: PyTorchObs
+    actions: th.Tensor
+    next_observations: PyTorchObs
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor
+    weights: th.Tensor
+    indices: np.ndarray
+
+
+class Batch(_BatchFields):
+    """B sampled transitions. As a tuple it is SB3's sample fields, then `weights` (B, 1) and `indices` (B,).
+
+    `rewards` are n-step returns; `next_observations`, `dones` and `discounts` describe where each return stops.
+    """
+
+    # The (B, actions) legal actions where each return starts and stops, if the env has masks.
+    masks: th.Tensor | None = None
+    next_masks: th.Tensor | None = None
+    # How many transitions the buffer had been given, which tells it later what has been overwritten since.
+    sampled_at: int | None = None
+
+    @override
+    def _replace(self, **columns: Any) -> Self:
+        batch = super()._replace(**{name: columns.pop(name) for name in columns.keys() & self._fields})
+        vars(batch).update(vars(self), **columns)
+        return batch
+
+    def columns(self) -> Columns:
+        """Every tensor, by its column's name and, within a Dict observation, its key."""
+        wholes = {name: getattr(self, name) for name in _TENSOR_NAMES}
+        return {
+            (name, key): part
+            for name, whole in wholes.items()
+            if whole is not None
+            for key, part in split(whole).items()
+        }
+
+    def with_columns(self, columns: Columns) -> Self:
+        """The inverse of `columns`."""
+        wholes: dict[str, dict] = {}
+        for (name, key), part in columns.items():
+            wholes.setdefault(name, {})[key] = part
+        return self._replace(**{name: join(parts) for name, parts in wholes.items()})
+
+
+_TENSOR_NAMES = (*Batch._fields[:-1], "masks", "next_masks")

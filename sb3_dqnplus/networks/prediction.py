@@ -1,0 +1,68 @@
+"""All that a Q-network says of some observations, by way of its own `forward` and hooks."""
+
+from typing import Any, NamedTuple
+
+import torch as th
+from torch import nn
+
+from sb3_dqnplus.config import NetworkConfig
+from sb3_dqnplus.networks.heads import Distribution, Head
+from sb3_dqnplus.networks.q_network import PreparedObservations, Tap, taps
+
+SCALAR_HEAD = Head(NetworkConfig(), width=0)
+
+
+class Prediction(NamedTuple):
+    """A head's (B, A, K) `outputs`, and the (B, A, 1) `offsets` that a user's code added to their Q-values, if any."""
+
+    head: Head
+    outputs: th.Tensor
+    offsets: th.Tensor | None = None
+
+    def of(self, choices: th.Tensor) -> Prediction:
+        """The same without the axis of actions, for (B, 1) `choices`."""
+        offsets = None if self.offsets is None else _take(self.offsets, choices)
+        return Prediction(self.head, _take(self.outputs, choices), offsets)
+
+    def distribution(self) -> Distribution:
+        returns, probabilities = self.head.distribution(self.outputs)
+        return Distribution(returns if self.offsets is None else returns + self.offsets, probabilities)
+
+    def q_values(self) -> th.Tensor:
+        q_values = self.head.q_values(self.outputs)
+        return q_values if self.offsets is None else q_values + self.offsets.squeeze(-1)
+
+
+def _take(outputs: th.Tensor, choices: th.Tensor) -> th.Tensor:
+    if outputs.shape[2] == 1:
+        return outputs.squeeze(2).gather(1, choices)
+    return outputs.gather(1, choices[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+def head_of(q_net: nn.Module) -> Head:
+    head = getattr(q_net, "head", None)
+    return head if isinstance(head, Head) else SCALAR_HEAD
+
+
+def predict(q_net: Any, observations: Any, fractions: th.Tensor | None = None) -> Prediction:
+    head = head_of(q_net)
+    if isinstance(observations, PreparedObservations):  # They are made only for a network with no code around it.
+        return Prediction(head, q_net.outputs(observations.through(q_net.features_extractor), fractions))
+    if type(head) is Head:
+        return Prediction(head, q_net(observations)[:, :, None])
+
+    tap = Tap(getattr(q_net, "_orig_mod", q_net), fractions)
+    outer, taps.open = taps.open, tap
+    try:
+        q_values = q_net(observations)
+    finally:
+        taps.open = outer
+    if tap.outputs is None or tap.outputs.shape[:2] != q_values.shape:
+        raise ValueError(
+            f"{type(q_net).__name__}.forward must get its Q-values from `super().forward` or `self.outputs`, for the "
+            f"same batch. Otherwise the outputs of its {type(head).__name__} cannot be trained."
+        )
+    offsets = q_values - head.q_values(tap.outputs)
+    # A learned offset may be zero for now, so equal values alone do not show that there is none.
+    is_unchanged = (tap.q_values is None or tap.q_values is q_values) and not offsets.any()
+    return Prediction(head, tap.outputs, None if is_unchanged else offsets[:, :, None])

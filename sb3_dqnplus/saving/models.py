@@ -1,0 +1,161 @@
+"""Loading a model: decoding its attributes safely, bringing them up to date, and laying the user's over them."""
+
+import base64
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from stable_baselines3 import DQN
+from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_dqnplus import generators
+from sb3_dqnplus.config import NetworkConfig, clean
+from sb3_dqnplus.formats import files, migrations, pickles
+
+if TYPE_CHECKING:
+    from sb3_dqnplus.dqn_plus import DQNPlus
+
+# Giving one of these asks for its schedule to start again.
+FIRST_VALUES = {"exploration_initial_eps": "epsilon", "exploration_schedule": "epsilon", "per_beta": "beta"}
+# Setting up a model makes these anew.
+REBUILT = ("lr_schedule", "batch_norm_stats", "batch_norm_stats_target")
+
+
+def scaling_of(normalizer: VecNormalize | None) -> dict[str, Any] | None:
+    if normalizer is None or not normalizer.norm_obs:
+        return None
+    return {name: getattr(normalizer, name) for name in ("obs_rms", "clip_obs", "epsilon", "norm_obs_keys")}
+
+
+def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
+    """What SB3's `save` must find among the model's attributes, beside the policy and its optimizer."""
+    exploration = model.actor.exploration.state_dict()
+    states = {
+        "progress": model._progress.state_dict(),
+        "steps_since_target_update": model.learner.steps_since_target_update,
+    }
+    return model._settings.by_name() | {
+        "format_version": migrations.MODEL_VERSION,
+        "_part_states": states,
+        # SB3 would write a dict as JSON, which turns its keys into text.
+        "_exploration_state": SimpleNamespace(state=exploration) if exploration else None,
+        "_saved_scaling": model._observation_scaling(),
+    }
+
+
+def load[T: DQNPlus](
+    cls: type[T], sb3_load: Callable[..., T], path: Any, custom_objects: Any, overrides: dict[str, Any]
+) -> T:
+    """SB3's own `load` builds the model, and is handed every attribute ready decoded."""
+    blank = vars(cls(policy=DQNPolicy, env=None, _init_setup_model=False))  # type: ignore[arg-type]
+    if unknown := overrides.keys() - blank.keys() - _argument_names(cls):
+        raise ValueError(f"{cls.__name__} has no arguments named {sorted(unknown)}.")
+    if not isinstance(custom_objects or {}, dict):
+        raise ValueError(f"`custom_objects` must be a dict, not {custom_objects!r}.")
+    if "stats_window_size" in overrides:
+        overrides["_stats_window_size"] = overrides.pop("stats_window_size")
+    path = files.located(path, "zip")
+    saved = files.checked_attributes(path)
+    with files.reading(path, "model"):
+        unused = {*REBUILT, *["exploration_schedule"] * (migrations.model_version(saved) < 3)}
+        # Scripts for SB3 pass dummies for what it cannot decode and then rebuilds.
+        unused |= {name for name in ["exploration_schedule"] if saved.get(name) is None}
+        replaced = {name: value for name, value in (custom_objects or {}).items() if name in saved.keys() - unused}
+        skipped = unused | replaced.keys() | overrides.keys() - {"policy_kwargs", *vars(NetworkConfig())}
+        attributes = migrations.upgraded_model(_decoded(saved, skipped, files.saving_python(path), blank) | replaced)
+    _require_dqn(attributes["policy_class"], path)
+    _require_same_network(attributes, overrides, path)
+    if "replay_buffer_class" in overrides and "format_version" not in saved:
+        attributes["prioritized"] = None
+
+    added = {name: attributes[name] for name in attributes.keys() - saved}
+    with generators.left_as_they_were():
+        model = sb3_load(path, custom_objects=attributes, **added | overrides)
+    _restore_parts(model, overrides, replaced)
+    return model
+
+
+@cache
+def _argument_names(cls: type) -> set[str]:
+    return {name for each in cls.__mro__[: cls.__mro__.index(DQN)] for name in inspect.signature(each).parameters}
+
+
+def _decoded(saved: dict[str, Any], skipped: set[str], python: str | None, defaults: dict[str, Any]) -> dict[str, Any]:
+    attributes = {}
+    for name, value in saved.items():
+        if not (isinstance(value, dict) and ":serialized:" in value):
+            attributes[name] = value
+            continue
+        attributes[name] = defaults.get(name)
+        if name not in skipped:
+            try:
+                attributes[name] = pickles.loads(base64.b64decode(value[":serialized:"]), python, name)
+            except (RuntimeError, TypeError, AttributeError) as error:  # SB3 carries on after these.
+                message = f"Could not deserialize object {name}. Pass `custom_objects` to replace it. Cause: {error}"
+                warnings.warn(message, stacklevel=4)
+    return attributes
+
+
+def _require_dqn(policy_class: Any, path: files.Source) -> None:
+    if not (isinstance(policy_class, type) and issubclass(policy_class, DQNPolicy)):
+        name = getattr(policy_class, "__module__", "") + "." + getattr(policy_class, "__name__", "")
+        advice = "Load it with the algorithm that saved it."
+        if ".qrdqn." in name:
+            advice = "Load it with sb3-contrib's `QRDQN.load`, or train a DQNPlus with `head='quantile'`."
+        raise ValueError(f"{path} is not a model of DQN or DQNPlus: its policy is {name}. {advice}")
+
+
+def _require_same_network(saved: dict[str, Any], overrides: dict[str, Any], path: files.Source) -> None:
+    """Weights of the right shape would load into another kind of head, and mean nothing there."""
+    for name in overrides.keys() & vars(NetworkConfig()).keys() - {"noisy_std"}:
+        built, wanted = clean(name, saved.get(name, getattr(NetworkConfig, name))), overrides.pop(name)
+        if wanted is not None and _described(clean(name, wanted)) != _described(built):
+            raise ValueError(f"`{name}` must be {built!r}, not {wanted!r}: the network in {path} was built so.")
+
+
+def _described(value: Any) -> Any:
+    """A class from a script comes back from a file as a copy."""
+    value = getattr(value, "func", value)
+    return True if value == "torch_activations" else getattr(value, "__qualname__", value)
+
+
+def _restore_parts(model: DQNPlus, overrides: dict[str, Any], replaced: dict[str, Any]) -> None:
+    attributes, given = vars(model), replaced | overrides
+    for name in migrations.RETIRED_ATTRIBUTES:
+        attributes.pop(name, None)
+    if states := attributes.pop("_part_states", None):
+        model._progress.load_state_dict(states["progress"])
+        model.learner.steps_since_target_update = states["steps_since_target_update"]
+    if (exploration := attributes.pop("_exploration_state", None)) and "exploration" not in given:
+        model.actor.exploration.load_state_dict(exploration.state)
+    model._owes_seeding = True
+
+    # Overrides mean what they would mean to the constructor.
+    if "tau" in overrides:
+        model._tau_is_default = overrides["tau"] is None
+    elif overrides.get("target_update_interval") and model._tau_is_default:
+        model.tau = 1.0
+    for name in overrides.keys() & FIRST_VALUES:
+        getattr(model._progress, FIRST_VALUES[name]).restart(model.num_timesteps)
+    if "exploration_initial_eps" in replaced:
+        model._progress.epsilon.restart(model.num_timesteps)
+    if any(name.startswith("exploration_") for name in given) and "exploration_rate" not in given:
+        with suppress(pickles.MissingCodeError):
+            model._update_exploration_rate()
+
+
+def require_same_shapes(policy: Any, weights: dict[str, Any]) -> None:
+    """torch would copy all the weights that fit before it refused the others."""
+    own = policy.state_dict()
+    for name in sorted(own.keys() & weights):
+        if own[name].shape != weights[name].shape:
+            raise ValueError(
+                f"These parameters are of another network: their {name} has shape {tuple(weights[name].shape)}, not "
+                f"{tuple(own[name].shape)}. Build this model with the same `dueling`, `head` and `net_arch`. SB3's DQN "
+                "has `dueling=False`, and `DQNPlus.load` sets that by itself."
+            )

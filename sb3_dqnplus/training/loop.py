@@ -1,0 +1,108 @@
+"""The loop of one process. It calls SB3's hooks in SB3's order, and can stop at any step and carry on as if it had not."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_dqnplus.spaces.observations import join, split
+from sb3_dqnplus.vec_envs import endings
+
+if TYPE_CHECKING:
+    from sb3_dqnplus.dqn_plus import DQNPlus
+
+
+def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
+    """Alternate rollouts and updates."""
+    progress = model._progress
+    try:
+        while model.num_timesteps < total_timesteps or progress.rollout_steps:
+            rollout = model.collect_rollouts(
+                model.env,
+                callback=callback,
+                train_freq=model.train_freq,
+                replay_buffer=model.replay_buffer,
+                learning_starts=model.learning_starts,
+                log_interval=log_interval,
+            )
+            if not rollout.continue_training:
+                return
+            replay, learning_starts = model._replay, model.learning_starts
+            fill = 1.0 if replay.buffer.full or not learning_starts else replay.n_stored / learning_starts
+            n_asked = model.gradient_steps if model.gradient_steps >= 0 else rollout.episode_timesteps
+            if n_updates := progress.take_updates(n_asked, learning_starts, fill):
+                model.train(gradient_steps=n_updates, batch_size=model.batch_size)
+    except BaseException:
+        model._last_obs = None  # The envs may be a step ahead of it, so continuing must reset them.
+        raise
+
+
+def collect_rollouts(
+    self: DQNPlus,
+    env: VecEnv,
+    callback: BaseCallback,
+    train_freq: TrainFreq,
+    replay_buffer: ReplayBuffer,
+    action_noise: Any = None,
+    learning_starts: int = 0,
+    log_interval: int | None = None,
+) -> RolloutReturn:
+    """The model's method. Callbacks read its locals, so they have SB3's names."""
+    if env.num_envs > 1 and train_freq.unit == TrainFrequencyUnit.EPISODE:
+        raise ValueError(f"`train_freq` can count episodes only with one env, not {env.num_envs}.")
+    self.policy.set_training_mode(False)
+    progress, continue_training = self._progress, True
+    num_collected_steps, num_collected_episodes = progress.rollout_steps // env.num_envs, progress.rollout_episodes
+    callback.on_rollout_start()
+    progress.count_rows_added_by_hand(self._replay.n_added)
+
+    self._is_collecting = True
+    try:
+        while continue_training and should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            new_obs, rewards, dones, infos = endings.step(env, actions, with_masks=self._masks is not None)
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+            callback.update_locals(locals())
+            continue_training = bool(callback.on_step())
+
+            # Unlike SB3, we keep the step at which a callback stops: the envs have already taken it.
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._last_episode_starts = dones
+            progress.count_steps(env.num_envs)
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self._on_step()
+            for _ in range(np.count_nonzero(dones)):
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if continue_training and log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+    finally:
+        self._is_collecting = False
+
+    rollout = RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
+    progress.rollout_steps, progress.rollout_episodes = (0, 0) if continue_training else rollout[:2]
+    if continue_training:
+        callback.on_rollout_end()
+        # The online network is still during a rollout, so all the target updates due in it can be made at its end.
+        self.learner.update_target()
+    return rollout
+
+
+def final_observations(new_obs: Any, dones: np.ndarray, infos: Any, scaler: VecNormalize | None) -> Any:
+    """A copy of `new_obs` with, where an env was reset, the observation that its episode ended on.
+
+    :param scaler: What has scaled those, if anything.
+    """
+    parts = {key: np.array(part) for key, part in split(new_obs).items()}
+    for env in dones.nonzero()[0]:
+        if (final := infos[env].get("terminal_observation")) is not None:
+            for key, part in split(scaler.unnormalize_obs(final) if scaler else final).items():
+                if key in parts:
+                    parts[key][env] = part
+    return join(parts)

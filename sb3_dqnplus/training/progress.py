@@ -1,0 +1,80 @@
+"""How far a run has come: in its warm-up, its schedules and its rollout. It lasts across calls of `learn`."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+# Earlier steps that would make up less than this share of the run were only a trial of it.
+LARGEST_TRIAL = 0.1
+
+
+@dataclass
+class Annealing:
+    """The place of one schedule. Its `share` goes from 0 to 1 over a run, and a later run does not move it back."""
+
+    share: float = 0.0
+    offset: int = 0  # The steps since the schedule began, less the model's `num_timesteps`.
+
+    def n_steps(self, num_timesteps: int) -> int:
+        return max(num_timesteps + self.offset, 0)
+
+    def restart(self, num_timesteps: int) -> None:
+        self.share, self.offset = 0.0, -num_timesteps
+
+    def plan(self, num_timesteps: int, n_planned: int, resets_count: bool) -> None:
+        """Get ready for `n_planned` more steps."""
+        n_steps = self.n_steps(num_timesteps)
+        if n_steps < LARGEST_TRIAL * (n_steps + n_planned):
+            self.share = 0.0
+        if resets_count:
+            self.offset = n_steps
+
+    def advance(self, num_timesteps: int, total_timesteps: int) -> None:
+        n_done = min(self.n_steps(num_timesteps), num_timesteps)
+        self.share = max(self.share, min(n_done / max(n_done + total_timesteps - num_timesteps, 1), 1.0))
+
+
+@dataclass
+class Progress:
+    epsilon: Annealing = field(default_factory=Annealing)
+    beta: Annealing = field(default_factory=Annealing)
+    n_collected: int = 0  # Transitions that count towards the warm-up.
+    n_added_seen: int = 0  # What the buffer's own count should be, if no one else has added to it.
+    has_updated: bool = False
+    update_credit: float = 0.0
+    # Of a rollout that was stopped part way: its steps over all envs, and its episodes.
+    rollout_steps: int = 0
+    rollout_episodes: int = 0
+
+    def restart(self, num_timesteps: int) -> None:
+        self.epsilon.restart(num_timesteps)
+        self.beta.restart(num_timesteps)
+        self.n_collected, self.has_updated = 0, False
+
+    def count_steps(self, n_steps: int) -> None:
+        self.n_collected += n_steps
+        self.n_added_seen += n_steps
+
+    def count_rows_added_by_hand(self, n_added: int) -> None:
+        self.n_collected += max(n_added - self.n_added_seen, 0)
+        self.n_added_seen = n_added
+
+    def is_warming_up(self, learning_starts: int) -> bool:
+        return not self.has_updated and self.n_collected < learning_starts
+
+    def take_updates(self, n_asked: int, learning_starts: int, fill: float) -> int:
+        """How many of `n_asked` updates to make now.
+
+        :param fill: What the buffer holds, as a share of `learning_starts`. It is below 1 only after a buffer was lost.
+            Updates thin out in proportion, so that no transition is replayed more often than usual.
+        """
+        if not self.has_updated and self.n_collected <= learning_starts:
+            return 0
+        n_updates, self.update_credit = divmod(self.update_credit + n_asked * min(fill, 1.0), 1)
+        self.has_updated |= n_updates > 0
+        return int(n_updates)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, epsilon=Annealing(**state["epsilon"]), beta=Annealing(**state["beta"]))

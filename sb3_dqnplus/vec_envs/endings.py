@@ -1,0 +1,117 @@
+"""Keeps the last observation and masks of an episode, which SB3's vector envs lose by resetting at once.
+
+For the length of one step, the vector env is given stand-ins for its envs or for its workers' pipes.
+"""
+
+from copy import deepcopy
+from typing import Any, override
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+FINAL_MASKS = "terminal_action_masks"
+
+
+def step(envs: VecEnv, actions: np.ndarray, with_masks: bool) -> VecEnvStepReturn:
+    """`envs.step(actions)`. With masks, those at a time limit are left in `info[FINAL_MASKS]`."""
+    base = envs.unwrapped
+    stand_ins: list[Any]
+    if isinstance(base, DummyVecEnv):
+        name, stand_ins = "envs", [_EnvStandIn(env, with_masks) for env in base.envs]
+    # A subclass that starts its own workers may step its envs in another way.
+    elif isinstance(base, SubprocVecEnv) and (with_masks or type(base).__init__ is SubprocVecEnv.__init__):
+        workers = _Workers(base.remotes, base.reset_infos, with_masks)
+        name, stand_ins = "remotes", [_PipeStandIn(workers, index) for index in range(base.num_envs)]
+    else:
+        return envs.step(actions)
+    originals = getattr(base, name)
+    setattr(base, name, stand_ins)
+    try:
+        return envs.step(actions)
+    finally:
+        setattr(base, name, originals)
+
+
+class _EnvStandIn:
+    """Copies an ending before the reset, as an env may reuse its arrays. All else goes straight to the env."""
+
+    def __init__(self, env: Any, with_masks: bool) -> None:
+        vars(self).update(_env=env, _with_masks=with_masks)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._env, name, value)
+
+    @property  # type: ignore[misc]
+    @override
+    def __class__(self) -> type:
+        return type(self._env)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = result = self._env.step(action)
+        if not (terminated or truncated):
+            return result
+        if self._with_masks and not terminated:
+            info = info | {FINAL_MASKS: deepcopy(self._env.get_wrapper_attr("action_masks")())}
+        return deepcopy(observation), reward, terminated, truncated, info
+
+
+def _call(method: str, *args: Any) -> tuple[str, Any]:
+    """SB3's message for `env_method`."""
+    return "env_method", (method, args, {})
+
+
+class _Workers:
+    """Steps and resets by separate calls, where the workers' own command would do both in one."""
+
+    def __init__(self, pipes: Any, reset_infos: Any, with_masks: bool) -> None:
+        self.pipes, self._reset_infos, self._with_masks = pipes, reset_infos, with_masks
+        self._stepping: list[int] = []
+        self._replies: dict[int, tuple] = {}
+
+    def send(self, index: int, message: tuple[str, Any]) -> None:
+        if message[0] == "step":
+            self._stepping.append(index)
+            message = _call("step", message[1])
+        self.pipes[index].send(message)
+
+    def receive(self, index: int) -> Any:
+        if self._stepping:
+            self._finish_steps()
+        return self._replies.pop(index) if index in self._replies else self.pipes[index].recv()
+
+    def _finish_steps(self) -> None:
+        """Every reset is started before any is waited for, so that they run side by side."""
+        results, stepping, self._stepping = {}, self._stepping, []
+        for index in stepping:
+            _, _, terminated, truncated, _ = results[index] = self.pipes[index].recv()
+            if truncated and not terminated and self._with_masks:
+                self.pipes[index].send(_call("action_masks"))
+            if terminated or truncated:
+                self.pipes[index].send(_call("reset"))
+        for index, (observation, reward, terminated, truncated, info) in results.items():
+            info["TimeLimit.truncated"], reset_info = truncated and not terminated, self._reset_infos[index]
+            if info["TimeLimit.truncated"] and self._with_masks:
+                info[FINAL_MASKS] = self.pipes[index].recv()
+            if terminated or truncated:
+                info["terminal_observation"] = observation
+                observation, reset_info = self.pipes[index].recv()
+            self._replies[index] = observation, reward, terminated or truncated, info, reset_info
+
+
+class _PipeStandIn:
+    def __init__(self, workers: _Workers, index: int) -> None:
+        self._workers, self._index = workers, index
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._workers.pipes[self._index], name)
+
+    def send(self, message: tuple[str, Any]) -> None:
+        self._workers.send(self._index, message)
+
+    def recv(self) -> Any:
+        return self._workers.receive(self._index)
