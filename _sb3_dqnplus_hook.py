@@ -19,7 +19,7 @@ class ZooFinder:
     """Lets the other finders locate rl-zoo3's modules, and hands their loaders to `RegisteringLoader`."""
 
     @classmethod
-    def find_spec(cls, name: str, path: "list[str] | None" = None, target: None = None) -> "ModuleSpec | None":
+    def find_spec(cls, name: str, path: list[str] | None = None, target: None = None) -> ModuleSpec | None:
         if name not in REGISTRARS:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:  # type: ignore[arg-type]
@@ -38,7 +38,7 @@ class RegisteringLoader:
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: "ModuleType") -> None:
+    def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)  # type: ignore[attr-defined]
         try:
             from sb3_dqnplus import zoo

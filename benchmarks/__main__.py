@@ -1,44 +1,36 @@
-"""Measure DQNPlus and its peers in turn, each in a fresh process, and print medians and ratios as Markdown."""
+"""Measure DQNPlus and its peers in turn, each in a fresh process. Keep the figures in docs/data, and print them."""
 
 import argparse
-import statistics
 from collections import defaultdict
 
-from benchmarks import learning, memory, parts
-from benchmarks.harness import Table, in_new_process
+from benchmarks import gpu, learning, memory, parts
+from benchmarks.harness import Benchmark, in_new_process
+from benchmarks.results import speeds
 
-TABLES = learning.TABLES | parts.TABLES | memory.TABLES
+ON_CPU = learning.BENCHMARKS | parts.BENCHMARKS | memory.BENCHMARKS
+BENCHMARKS = ON_CPU | gpu.BENCHMARKS
 
 
-def report(name: str, table: Table, n_rounds: int) -> None:
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(n_rounds if table.is_timed else 1):  # Taking turns spreads any drift of the machine over everyone.
-        for contender, measure in table.contenders.items():
-            result = in_new_process(measure)
-            for row, value in (result if isinstance(result, dict) else {name: result}).items():
-                samples[row][contender].append(value)
-
-    print(f"\n| {table.unit} | " + " | ".join(table.contenders) + " |\n" + "|---" * (len(table.contenders) + 1) + "|")
-    for row, values_of in samples.items():
-        medians = {contender: statistics.median(values) for contender, values in values_of.items()}
-        baseline = next(iter(medians.values()))
-        cells = dict.fromkeys(table.contenders, "")
-        for number, (contender, median) in enumerate(medians.items()):
-            cells[contender] = f"{median:,.0f}" if abs(median) >= 100 else f"{median:.3g}"
-            if number:
-                cells[contender] += f" ({median / baseline if table.more_is_better else baseline / median:.2f}x)"
-        print(f"| {row} | " + " | ".join(cells.values()) + " |", flush=True)
+def measure(benchmark: Benchmark, n_rounds: int) -> speeds.Rounds:
+    rounds: speeds.Rounds = defaultdict(list)
+    for _ in range(n_rounds if benchmark.is_timed else 1):  # Taking turns spreads the machine's drift over everyone.
+        for contender, function in benchmark.contenders.items():
+            result = in_new_process(function)
+            for row, value in (result if isinstance(result, dict) else {benchmark.row: result}).items():
+                rounds[row, contender].append(value)
+    return rounds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"by default all of: {', '.join(TABLES)}")
+    parser.add_argument("names", nargs="*", help=f"of: {', '.join(BENCHMARKS)}. By default, all that need no GPU")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if unknown := set(args.tables) - set(TABLES):
-        parser.error(f"no such tables: {sorted(unknown)}")
-    for name in args.tables or TABLES:
-        report(name, TABLES[name], args.rounds)
+    if unknown := set(args.names) - set(BENCHMARKS):
+        parser.error(f"no such benchmarks: {sorted(unknown)}")
+    for name in args.names or ON_CPU:
+        table, rounds = BENCHMARKS[name].table, measure(BENCHMARKS[name], args.rounds)
+        print(speeds.record(table, rounds), flush=True)
 
 
 if __name__ == "__main__":

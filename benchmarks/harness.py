@@ -9,13 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+ROOT = Path(__file__).parents[1]
+SECONDS = 4.0
+MICRO = 1e6
 
-class Table(NamedTuple):
-    """Each contender returns one figure, or a figure for each row. Ratios say how much better it is than the first."""
 
-    unit: str
+class Benchmark(NamedTuple):
+    """Each contender returns its figure for `row` of `table`, or its figures for rows that it names."""
+
+    table: str
+    row: str
     contenders: dict[str, Callable[[], float | dict[str, float]]]
-    more_is_better: bool = True
     is_timed: bool = True
 
 
@@ -41,5 +45,5 @@ def zoo_train_seconds(*options: str) -> float:
     """From typing `python -m rl_zoo3.train` at the project's root to the saved model."""
     command = [sys.executable, "-m", "rl_zoo3.train", *options]
     start = time.perf_counter()
-    subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - start

@@ -8,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_dqnplus import DQNPlus
@@ -53,7 +52,7 @@ def kill_and_resume(env_id: str, n_steps: int, n_kills: int, longest_life: float
             (folder / "checkpoint.partial").unlink(missing_ok=True)
         resumed = DQNPlus.resume(folder, make_vec_env(env_id, N_ENVS), device="cpu")
     unbroken = new_model(env_id).learn(n_steps)
-    return n_mid_write, all(map(th.equal, resumed.policy.parameters(), unbroken.policy.parameters()))
+    return n_mid_write, bool((resumed.policy.parameters_to_vector() == unbroken.policy.parameters_to_vector()).all())
 
 
 if __name__ == "__main__":

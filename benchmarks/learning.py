@@ -5,10 +5,10 @@ import time
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import Table, new_processes, seconds_per_call, zoo_train_seconds
+from benchmarks import tianshou_peer
+from benchmarks.harness import SECONDS, Benchmark, new_processes, zoo_train_seconds
 from benchmarks.workloads import OFF, make_model
 
-SECONDS = 4.0
 SB3 = "stable_baselines3"
 
 
@@ -35,56 +35,11 @@ def steps_per_second(library: str, workload: str, warm_up: float = 1.0, **kwargs
     return (last_step - first_step) / (end - start)
 
 
-def two_at_once(library: str, workload: str) -> float:
+def two_at_once(library: str, workload: str, **kwargs: Any) -> float:
     """The slower of two runs. Both are past their start-up for the whole of each other's warm-up and timing."""
     with new_processes(2) as pool:
-        runs = [pool.submit(steps_per_second, library, workload, warm_up=2.5) for _ in range(2)]
+        runs = [pool.submit(steps_per_second, library, workload, warm_up=2.5, **kwargs) for _ in range(2)]
         return min(run.result() for run in runs)
-
-
-def tianshou_atari(rainbow: bool = False) -> float:
-    """Tianshou with our network and its own wrappers: double, 3 steps, priorities and dueling, or all of Rainbow."""
-    import gymnasium as gym
-    import torch as th
-    from tianshou.algorithm import DQN, RainbowDQN
-    from tianshou.algorithm.modelfree.c51 import C51Policy
-    from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
-    from tianshou.algorithm.optim import AdamOptimizerFactory
-    from tianshou.data import Collector, PrioritizedVectorReplayBuffer
-    from tianshou.env import DummyVectorEnv
-    from tianshou.env.atari.atari_network import DQNet, ScaledObsInputActionReprNet
-    from tianshou.env.atari.atari_wrapper import wrap_deepmind
-    from tianshou.utils.net.discrete import NoisyLinear
-    from tianshou.utils.torch_utils import policy_within_training_step
-
-    from sb3_dqnplus.networks.q_network import dueling_sum
-
-    class Dueling(th.nn.Module):
-        def forward(self, outputs: th.Tensor) -> th.Tensor:
-            outputs = dueling_sum(outputs.unflatten(1, (10, -1)))
-            return outputs.softmax(dim=2) if rainbow else outputs.squeeze(2)
-
-    envs = DummyVectorEnv([lambda: wrap_deepmind(gym.make("ale_py:MsPacmanNoFrameskip-v4"))])
-    network, linear = DQNet(4, 84, 84, 9), NoisyLinear if rainbow else th.nn.Linear
-    network.net[1], network.net[-1] = linear(3136, 512), linear(512, 10 * (51 if rainbow else 1))
-    network.net.append(Dueling())
-    acting = {
-        "model": ScaledObsInputActionReprNet(network),
-        "action_space": gym.spaces.Discrete(9),
-        "eps_training": 0.01,
-    }
-    learning = {"optim": AdamOptimizerFactory(lr=1e-4), "n_step_return_horizon": 3, "target_update_freq": 250}
-    if rainbow:
-        dqn = RainbowDQN(policy=C51Policy(**acting), **learning)
-    else:
-        dqn = DQN(policy=DiscreteQLearningPolicy(**acting), huber_loss_delta=1.0, **learning)
-    buffer = PrioritizedVectorReplayBuffer(
-        100_000, 1, alpha=0.6, beta=0.4, ignore_obs_next=True, save_only_last_obs=True, stack_num=4
-    )
-    collector = Collector(dqn, envs, buffer, exploration_noise=True)
-    collector.collect(n_step=500, random=True, reset_before_collect=True)
-    with policy_within_training_step(dqn.policy):
-        return 4 / seconds_per_call(lambda: (collector.collect(n_step=4), dqn.update(buffer, 32)), SECONDS)
 
 
 def zoo_command_seconds(algo: str, *options: str) -> float:
@@ -98,40 +53,73 @@ def zoo_command_seconds(algo: str, *options: str) -> float:
 
 
 def speeds(workload: str, peers: dict[str, str], fp32: bool = False, **kwargs: Any) -> dict[str, Any]:
-    contenders = peers | {"off": "off", "on": "on"}
+    contenders = peers | {"Off": "off", "On": "on"}
     measures = {name: partial(steps_per_second, library, workload, **kwargs) for name, library in contenders.items()}
-    return measures | {f"{name}, fp32": partial(measures[name], precision="fp32") for name in ("off", "on") if fp32}
+    return measures | ({"On, fp32": partial(measures["On"], precision="fp32")} if fp32 else {})
 
 
 def ours_on_atari(**kwargs: Any) -> dict[str, Any]:
     measure = partial(steps_per_second, "off", "atari", **kwargs)
-    return {"ours": measure, "ours, fp32": partial(measure, precision="fp32")}
+    return {"Ours": measure, "Ours, fp32": partial(measure, precision="fp32")}
 
 
-def sharing(workload: str) -> Table:
+def sharing(workload: str) -> dict[str, Any]:
     alone = partial(steps_per_second, "on", workload, n_threads=1)
-    return Table("steps/s", {"alone, one thread": alone, "two at once": partial(two_at_once, "on", workload)})
+    return {"Alone, one thread": alone, "Two at once": partial(two_at_once, "on", workload)}
 
 
+def _with_other_tricks(trick: str, measure: Any) -> Any:
+    from sb3_dqnplus.config import TRICKS
+
+    return measure(accelerate=[name for name in TRICKS if name != trick])
+
+
+def without(trick: str, measure: Any) -> dict[str, Any]:
+    return {"Without": partial(_with_other_tricks, trick, measure), "With": measure}
+
+
+ATARI = "Atari: Nature CNN, batch 32 every 4 steps"
 RAINBOW = {"double_q": True, "dueling": True, "n_steps": 3, "prioritized": True, "head": "categorical", "noisy": True}
 OFF_IN_THE_ZOO = ("-params", *(f"{name}:{value!r}" for name, value in OFF.items()))
-TABLES = {
-    "atari": Table("steps/s", speeds("atari", {"SB3": SB3}, fp32=True) | {"Tianshou": tianshou_atari}),
-    "rainbow": Table("steps/s", {"Tianshou": partial(tianshou_atari, rainbow=True)} | ours_on_atari(**RAINBOW)),
-    "quantile": Table(
-        "steps/s", {"QRDQN": partial(steps_per_second, "sb3_contrib", "atari")} | ours_on_atari(head="quantile")
+PEERS, FLAT_PEERS = {"SB3": SB3}, {"SB3": SB3, "SBX": "sbx"}
+TRAINING = {
+    "atari": (ATARI, speeds("atari", PEERS, fp32=True) | tianshou_peer.contender("atari")),
+    "lake": ("Frozen Lake crop, batch 128 every step", speeds("lake", PEERS, fp32=True)),
+    "dict": ("Dict of an image and a vector", speeds("dict", PEERS)),
+    "cartpole": ("CartPole, batch 128 every 4 steps", speeds("cartpole", FLAT_PEERS)),
+    "cartpole-8-envs": ("The same with 8 envs", speeds("cartpole", PEERS, n_envs=8)),
+    "cartpole-64-envs": ("The same with 64 envs", speeds("cartpole", PEERS, n_envs=64)),
+    "cartpole-sb3": ("CartPole, SB3's batch of 32", speeds("cartpole", FLAT_PEERS, batch_size=32)),
+    "cartpole-zoo": ("CartPole, the zoo's DQN recipe", speeds("cartpole-zoo", FLAT_PEERS)),
+}
+# Each trick, and a workload that it is for.
+TRICKS = {
+    "tape": ("CartPole", partial(steps_per_second, "on", "cartpole")),
+    "adam_kernel": ("CartPole", partial(steps_per_second, "on", "cartpole")),
+    "fused_adam": ("Atari", partial(steps_per_second, "on", "atari")),
+    "channels_last": ("Atari", partial(steps_per_second, "on", "atari")),
+    "bf16": ("Atari", partial(steps_per_second, "on", "atari")),
+    "heap": ("Frozen Lake", partial(steps_per_second, "on", "lake")),
+    "distinct_images": ("Frozen Lake", partial(steps_per_second, "on", "lake")),
+    "threads": ("two Atari runs at once", partial(two_at_once, "on", "atari")),
+}
+BENCHMARKS = {
+    **{name: Benchmark("training", *row) for name, row in TRAINING.items()},
+    "rainbow": Benchmark("rainbow", "All of Rainbow", tianshou_peer.contender("rainbow") | ours_on_atari(**RAINBOW)),
+    "quantile": Benchmark(
+        "rainbow",
+        "200 quantiles, and nothing else on",
+        {"sb3-contrib": partial(steps_per_second, "sb3_contrib", "atari")} | ours_on_atari(head="quantile"),
     ),
-    "lake": Table("steps/s", speeds("lake", {"SB3": SB3}, fp32=True)),
-    "cartpole": Table("steps/s", speeds("cartpole", {"SB3": SB3, "SBX": "sbx"})),
-    "cartpole-zoo": Table("steps/s", speeds("cartpole-zoo", {"SB3": SB3, "SBX": "sbx"})),
-    "cartpole-8-envs": Table("steps/s", speeds("cartpole", {"SB3": SB3}, n_envs=8)),
-    "cartpole-64-envs": Table("steps/s", speeds("cartpole", {"SB3": SB3}, n_envs=64)),
-    "dict": Table("steps/s", speeds("dict", {"SB3": SB3})),
-    "two-cartpoles": sharing("cartpole-zoo"),
-    "two-ataris": sharing("atari"),
-    "zoo-command": Table(
-        "seconds",
-        {"SB3": partial(zoo_command_seconds, "dqn"), "off": partial(zoo_command_seconds, "dqnplus", *OFF_IN_THE_ZOO)},
-        more_is_better=False,
+    "two-cartpoles": Benchmark("sharing", "CartPole, the zoo's DQN recipe", sharing("cartpole-zoo")),
+    "two-ataris": Benchmark("sharing", "Atari", sharing("atari")),
+    "zoo-command": Benchmark(
+        "command",
+        "20,000 steps of the zoo's CartPole recipe",
+        {"SB3": partial(zoo_command_seconds, "dqn"), "Off": partial(zoo_command_seconds, "dqnplus", *OFF_IN_THE_ZOO)},
     ),
+    **{
+        trick: Benchmark("tricks", f"`{trick}`, on {workload}", without(trick, measure))
+        for trick, (workload, measure) in TRICKS.items()
+    },
 }

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.harness import Table, in_new_process
+from benchmarks.harness import Benchmark, in_new_process
 from benchmarks.workloads import atari_envs
 
 N_PLAYED = 6000
@@ -95,22 +95,22 @@ def wraps_and_saving() -> dict[str, float]:
     from stable_baselines3.common.save_util import save_to_pkl
 
     buffer, fill, baseline = filling("ours", partial(random_play, "MsPacman"), 100_000)
-    rows = {"empty": resident() - baseline}
+    rows = {"Empty": resident() - baseline}
     for n_wraps in range(11):
         fill()
         if n_wraps in (0, 1, 10):
-            rows[f"full, wrapped {n_wraps} times"] = resident() - baseline
+            rows[f"Full, wrapped {n_wraps} times"] = resident() - baseline
     with tempfile.TemporaryDirectory() as folder:
         save_to_pkl(path := Path(folder, "buffer.pkl"), buffer)
-        rows["peak, after saving"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline  # Linux: KiB
-        rows["saved file"] = path.stat().st_size
+        rows["Peak, after saving"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline  # Linux: KiB
+        rows["Saved file"] = path.stat().st_size
     return {name: size / 1e6 for name, size in rows.items()}
 
 
 def checkpoint_seconds() -> dict[str, float]:
     """With a million Ms. Pac-Man transitions."""
     from sb3_dqnplus import DQNPlus
-    from sb3_dqnplus.running.checkpoint_folder import CheckpointFolder
+    from sb3_dqnplus.saving.checkpoint_folder import CheckpointFolder
 
     buffer, fill, _ = filling("ours", partial(random_play, "MsPacman"), 1_000_000)
     fill()
@@ -122,11 +122,11 @@ def checkpoint_seconds() -> dict[str, float]:
         times.append(time.perf_counter())
         DQNPlus.load(Path(folder, "checkpoint.zip"))
         CheckpointFolder(folder).read("replay_buffer")
-        return {"write": (times[1] - times[0]) / 2, "check and read": time.perf_counter() - times[1]}
+        return {"Write": (times[1] - times[0]) / 2, "Check and read": time.perf_counter() - times[1]}
 
 
-TABLES = {
-    "checkpoint": Table("seconds", {"ours": checkpoint_seconds}, more_is_better=False, is_timed=False),
-    "memory": Table("bytes a transition", {"SB3": sb3_game, "ours": our_games}, more_is_better=False, is_timed=False),
-    "wraps": Table("MB for 100,000 transitions", {"ours": wraps_and_saving}, more_is_better=False, is_timed=False),
+BENCHMARKS = {
+    "checkpoint": Benchmark("checkpoint", "", {"Ours": checkpoint_seconds}, is_timed=False),
+    "memory": Benchmark("memory", "", {"SB3": sb3_game, "Ours": our_games}, is_timed=False),
+    "wraps": Benchmark("wraps", "", {"Ours": wraps_and_saving}, is_timed=False),
 }

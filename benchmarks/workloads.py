@@ -4,17 +4,14 @@ from importlib import import_module
 from typing import Any
 
 OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "loss": "huber"}
-ON = {"n_steps": 3, "loss": "huber", "target_update_interval": None}  # The window and the loss are Tianshou's.
-CARTPOLE_DEFAULTS = {"policy": "MlpPolicy", "learning_rate": 1e-4, "batch_size": 32, "target_update_interval": 10_000}
+ON = {"target_update_interval": None}  # All else is our default.
+CARTPOLE = {"policy": "MlpPolicy", "learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 10_000}
+ATARI = {"policy": "CnnPolicy", "buffer_size": 100_000, "target_update_interval": 1000, "exploration_final_eps": 0.01}
 WORKLOADS: dict[str, dict[str, Any]] = {
-    "atari": {
-        "policy": "CnnPolicy",
-        "buffer_size": 100_000,
-        "target_update_interval": 1000,
-        "exploration_final_eps": 0.01,
-    },
+    "atari": ATARI,
+    "impala": ATARI | {"batch_size": 256, "train_freq": 1, "gradient_steps": 1},
     "lake": {"buffer_size": 50_000, "target_update_interval": 1000, "batch_size": 128, "train_freq": 1},
-    "cartpole": CARTPOLE_DEFAULTS,
+    "cartpole": CARTPOLE,
     "cartpole-zoo": {
         "policy": "MlpPolicy",
         "policy_kwargs": {"net_arch": [256, 256]},
@@ -25,7 +22,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "gradient_steps": 128,
         "exploration_final_eps": 0.04,
     },
-    "dict": CARTPOLE_DEFAULTS | {"policy": "MultiInputPolicy", "buffer_size": 50_000},
+    "dict": CARTPOLE | {"policy": "MultiInputPolicy", "learning_rate": 1e-4, "batch_size": 32, "buffer_size": 50_000},
 }
 ENV_IDS = {"lake": "FrozenLakeCrop-v0", "cartpole": "CartPole-v1", "cartpole-zoo": "CartPole-v1"}
 
@@ -44,16 +41,13 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     from stable_baselines3.common.envs import SimpleMultiObsEnv
 
     from sb3_dqnplus import DQNPlus
-    from sb3_dqnplus.networks.extractors import FrozenLakeCNN
+    from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN
 
     # Epsilon is at its final value from the start, as it is for most of a real run. Updates keep pace with the envs.
     arguments = {"seed": 0, "exploration_fraction": 1e-12, "gradient_steps": n_envs} | WORKLOADS[workload] | kwargs
-    if workload == "lake":
-        arguments |= {
-            "policy": "CnnPolicy",
-            "policy_kwargs": {"features_extractor_class": FrozenLakeCNN, "net_arch": []},
-        }
-    if workload == "atari":
+    if extractor := {"lake": FrozenLakeCNN, "impala": ImpalaCNN}.get(workload):
+        arguments |= {"policy": "CnnPolicy", "policy_kwargs": {"features_extractor_class": extractor, "net_arch": []}}
+    if workload in ("atari", "impala"):
         env = atari_envs(n_envs=n_envs)
     else:
         env = make_vec_env(ENV_IDS.get(workload, SimpleMultiObsEnv), n_envs)

@@ -1,6 +1,7 @@
-"""From a model's arguments to its settings, its policy and its buffer. All that depends on several arguments is here."""
+"""From a model's arguments to its settings, its policy and its buffer: all that depends on several arguments."""
 
 import inspect
+from itertools import starmap
 from typing import Any
 
 import torch as th
@@ -94,9 +95,8 @@ def make_buffer(model: Any, settings: Settings) -> ReplayBuffer:
 
 
 def _require_room(buffer_size: int, space: spaces.Space) -> None:
-    parts: Any = split_space(space).values()
-    shapes: Any = map(get_obs_shape, parts)
-    each = BYTES_BESIDE_OBSERVATIONS + sum(map(stores.least_bytes, shapes, (part.dtype for part in parts)))
+    layouts: Any = [(get_obs_shape(part), part.dtype) for part in split_space(space).values()]
+    each = BYTES_BESIDE_OBSERVATIONS + sum(starmap(stores.least_bytes, layouts))
     if buffer_size * each > (memory := machine.usable_memory()):
         raise ValueError(
             f"`buffer_size` must be at most {memory // each:,}, not {buffer_size:,}: a transition takes at least "

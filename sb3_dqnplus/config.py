@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self, override
+from typing import Any, NamedTuple, Self, get_type_hints, override
 
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
@@ -30,7 +30,18 @@ from sb3_dqnplus.arguments import (
     switch,
 )
 
-TRICKS = ("tape", "channels_last", "bf16", "distinct_images", "fused_adam", "adam_kernel", "heap", "threads", "device")
+TRICKS = (
+    "tape",
+    "cuda_graph",
+    "channels_last",
+    "bf16",
+    "distinct_images",
+    "fused_adam",
+    "adam_kernel",
+    "heap",
+    "threads",
+    "device",
+)
 
 
 def _setting(default: Any, rule: Rule) -> Any:
@@ -207,7 +218,7 @@ class Settings(NamedTuple):
         return {name: value for config in self for name, value in vars(config).items()}
 
 
-_GROUPS: list[type[Config]] = list(Settings.__annotations__.values())
+_GROUPS: list[type[Config]] = list(get_type_hints(Settings).values())
 RULES: dict[str, Rule] = {each.name: each.metadata["rule"] for group in _GROUPS for each in fields(group)}
 
 

@@ -1,6 +1,6 @@
 """Named columns: all that the actor, the replay and the learner know of each other.
 
-A column leads with its batch axis, so a time axis can follow it. Actions end in an axis of branches, which has length 1.
+A column leads with its batch axis, so a time axis can follow it. Actions end in an axis of branches, of length 1.
 """
 
 from typing import Any, NamedTuple, Self, override

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, override
+from typing import TYPE_CHECKING, Any, ClassVar, Self, override
 
 import numpy as np
 import torch as th
@@ -109,14 +109,14 @@ class DQNPlus(DQN):
     :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
         of one noisy estimate would overestimate.
     :param dueling: Compute Q as V + A - mean(A), so that a state's value is learned from every action.
-    :param prioritized: Replay transitions with large errors more often: True or "proportional", "rank", "greedy", False,
-        or a `Sampler` class. By default True, if the buffer has priorities.
+    :param prioritized: Replay transitions with large errors more often: True or "proportional", "rank", "greedy",
+        False, or a `Sampler` class. By default True, if the buffer has priorities.
     :param per_alpha: How strongly priorities shape the draws; 0 is uniform.
     :param per_beta: First exponent of the importance weights, which undo that bias. It rises to 1 over the run.
     :param per_eps: Added to each priority, so that every transition can be drawn.
     :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
-    :param loss: Of the scalar head: "mse", "huber" as in SB3, or a function of (B, 1) `(q_values, targets)` that returns
-        a loss for each transition.
+    :param loss: Of the scalar head: "mse", "huber" as in SB3, or a function of (B, 1) `(q_values, targets)` that
+        returns a loss for each transition.
     :param extra_loss: A function of `(q_net, batch, q_values)`, whose mean is added to the loss.
     :param reward_clip: Learn from rewards clipped to plus or minus this. Logged scores stay real.
     :param head: "scalar"; one that learns the distribution of returns: "categorical", "quantile" or "implicit"; or a
@@ -150,6 +150,12 @@ class DQNPlus(DQN):
     env: VecEnv
     replay_buffer: ReplayBuffer
     train_freq: Any
+    checkpoint_dir: Any
+    checkpoint_interval: Any
+    if TYPE_CHECKING:  # The other settings, which the decorator adds.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     _settings: Settings = None  # type: ignore[assignment]  # Until the model is set up.
     _masks: np.ndarray | None = None  # Of the training envs, now.
@@ -296,10 +302,14 @@ class DQNPlus(DQN):
     def _follow_policy(self) -> None:
         """Users replace `policy`, with a compiled one or another model's."""
         self._wired_policy, policy = self.policy, building.uncompiled(self.policy)
-        if policy is not self._learner.policy:
+        if policy is not self._actor.policy:
             self._actor.policy = self._learner.policy = policy
             self._settings = self._settings._replace(network=getattr(policy, "design", NetworkConfig(dueling=False)))
             self._create_aliases()
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_wired_policy": None}  # A pickled actor takes a cut-down copy of the policy.
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -361,7 +371,7 @@ class DQNPlus(DQN):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Choose the best actions among those that `action_masks` allow. Unless `deterministic`, explore as in training."""
+        """Choose the best actions that `action_masks` allow. Unless `deterministic`, explore as in training."""
         if action_masks is None:
             action_masks = getattr(observation, "action_masks", None)
         if self._is_choosing and episode_start is None:
@@ -396,8 +406,8 @@ class DQNPlus(DQN):
         codec = ActionCodec(self.action_space)
         if self._masks is not None and not codec.are_legal(codec.to_choices(actions), self._masks).all():
             raise ValueError(
-                f"{type(self).__name__}.predict chose an illegal action. Give it an `action_masks` argument and keep to "
-                "that, or pass the observation on unchanged to `super().predict`."
+                f"{type(self).__name__}.predict chose an illegal action. Give it an `action_masks` argument and keep "
+                "to that, or pass the observation on unchanged to `super().predict`."
             )
         return actions
 
@@ -522,7 +532,7 @@ class DQNPlus(DQN):
         share = min(epsilon.n_steps(self.num_timesteps) / n_steps, 1.0) if n_steps else epsilon.share
         self.exploration_rate = self.exploration_schedule(1 - share)
 
-    @property  # type: ignore[misc]
+    @property
     def exploration_schedule(self) -> Schedule:
         """The user's own, or else the straight line that the other exploration settings describe."""
         return self._settings.training.exploration_schedule or self._default_schedule

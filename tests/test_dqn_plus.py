@@ -119,10 +119,10 @@ def test_continuing_after_a_callback_stopped_training_loses_and_invents_nothing(
 def test_epsilon_and_beta_anneal_and_continuing_does_not_wind_them_back():
     model = small_model(Counter(), exploration_fraction=0.5, exploration_final_eps=0).learn(1000, stop_at(200))
     assert (model.exploration_rate, model.beta) == pytest.approx((0.6, 0.52))
-    model.learn(100_000, stop_at(210), reset_num_timesteps=False)
-    assert (model.exploration_rate, model.replay_buffer.per_beta) == pytest.approx((0.6, 0.52))
+    model.learn(1500, stop_at(210), reset_num_timesteps=False)
+    assert (model.exploration_rate, model.replay_buffer.beta) == pytest.approx((0.6, 0.52))
     model.learn(20, reset_num_timesteps=False)
-    assert (model.exploration_rate, model.replay_buffer.per_beta) == (0, 1)
+    assert (model.exploration_rate, model.replay_buffer.beta) == (0, 1)
 
 
 def test_a_rollout_that_overshoots_does_not_make_the_learning_rate_negative():
@@ -187,10 +187,11 @@ def test_dicts_that_are_handed_in_are_left_alone():
 
 
 def test_switches_changed_after_construction_take_effect():
-    model = small_model(Counter(reward=50), learning_rate=0).learn(40)
-    model.prioritized, model.reward_clip, model.n_steps, model.loss = False, 3, 1, "mse"
+    model = small_model(Counter(reward=50), learning_rate=0, gamma=0).learn(40)
+    model.prioritized, model.reward_clip, model.n_steps, model.loss, model.gamma = False, 30, 1, "huber", 0.01
     model.train(1, 8)
     batch = model.replay_buffer.sample(8)
-    assert (flat(batch.rewards), flat(batch.weights)) == ([3] * 8, [1] * 8)
+    assert (flat(batch.rewards), flat(batch.weights)) == ([30] * 8, [1] * 8)
     logged = model.logger.name_to_value
-    assert logged["train/loss"] >= logged["train/td_error"] ** 2 > 1
+    assert logged["train/loss"] == pytest.approx(logged["train/td_error"] - 0.5)
+    assert flat(batch.discounts) == pytest.approx([0.01] * 8)

@@ -1,10 +1,13 @@
 from contextlib import contextmanager
 
-from benchmarks.results import data, tables
+import pytest
+
+from benchmarks.results import data, speeds, tables
 
 
-def test_the_results_page_shows_what_its_data_files_hold():
-    page = (data.DOCS / "results.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", ["results.md", "performance.md"])
+def test_a_page_shows_what_its_data_files_hold(name):
+    page = (data.DOCS / name).read_text(encoding="utf-8")
     assert tables.filled_in(page) == page
 
 
@@ -22,3 +25,13 @@ def test_a_row_is_written_under_the_lock_and_keeps_those_that_came_while_it_wait
     monkeypatch.setattr(data.portalocker, "Lock", contested_lock)
     data.record("study", "lake", "SB3", 2, score=4)
     assert list(data.read("study").score) == [3, 4]
+
+
+def test_a_benchmark_replaces_its_own_row_whole_and_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(speeds, "FILE", tmp_path / "performance.csv")
+    speeds.record("training", {("first", "SB3"): [1], ("first", "gone"): [1]})
+    speeds.record("training", {("second", "SB3"): [5]})
+    speeds.record("command", {("first", "SB3"): [8], ("first", "Ours"): [2]})
+    speeds.record("training", {("first", "SB3"): [9, 10, 11], ("first", "Ours"): [30]})
+    assert list(speeds.rows("training"))[1:] == [["first", "10 ±10%", "30 (3.0x)"], ["second", "5", ""]]
+    assert list(speeds.rows("command"))[1:] == [["first", "8", "2 (4.0x)"]]

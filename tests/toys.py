@@ -87,6 +87,21 @@ class Noise(gym.Env):
         return self.observation_space.sample(), float(action), self.np_random.random() < 0.1, False, {}
 
 
+class Lamp(gym.Env):
+    """One-step episodes, which pay 1 for naming the side of the image that is lit."""
+
+    observation_space, action_space = IMAGE, spaces.Discrete(2)
+    IMAGES = np.uint8(255 * np.eye(2)).repeat(18, axis=1)[:, None, None].repeat(36, axis=2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        return self.IMAGES[self.side], {}
+
+    def step(self, action):
+        return self.IMAGES[self.side], float(action == self.side), True, False, {}
+
+
 def small_model(env, policy="MlpPolicy", algorithm=DQNPlus, **kwargs):
     defaults = {"buffer_size": 500, "learning_starts": 16, "batch_size": 8, "seed": 0, "device": "cpu"}
     return algorithm(policy, env, **defaults | kwargs)
@@ -98,11 +113,12 @@ def small_buffer(capacity=16, space=VECTOR, **kwargs):
 
 
 def add_steps(buffer, rewards, ending=None):
-    """Add one env's steps, each observing its reward before and its reward plus a half after."""
+    """Go on with one env's steps. Each observes how many the buffer has been given."""
     for number, reward in enumerate(rewards, start=1):
-        done = ending is not None and number == len(rewards)
+        done, count = ending is not None and number == len(rewards), np.float32([[vars(buffer).get("n_given", 0)]])
         infos = [{"TimeLimit.truncated": done and ending == "truncated"}]
-        buffer.add(np.float32([[reward]]), np.float32([[reward + 0.5]]), np.zeros(1, int), [reward], [done], infos)
+        buffer.add(count, count + 1, np.zeros(1, int), [reward], [done], infos)
+        buffer.n_given = count.item() + 1
     return buffer
 
 

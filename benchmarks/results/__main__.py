@@ -1,4 +1,4 @@
-"""Rewrite the tables and curves of docs/results.md from docs/data."""
+"""Rewrite the tables and curves of the manual from docs/data."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -36,5 +36,5 @@ def draw(study: str, quantity: str) -> Figure:
 if __name__ == "__main__":
     for study, quantity in CURVES.items():
         draw(study, quantity).savefig(data.DOCS / "images" / f"{study}.png", dpi=100)
-    page = data.DOCS / "results.md"
-    page.write_text(tables.filled_in(page.read_text("utf-8")), "utf-8")
+    for page in data.DOCS.glob("*.md"):
+        page.write_text(tables.filled_in(page.read_text("utf-8")), "utf-8")

@@ -1,6 +1,7 @@
 """The files in docs/data: one row for each seed of each contender on each task."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ def read(name: str) -> pd.DataFrame:
 
 def curves(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.curve.str.split(expand=True).astype(float)
+
+
+def markdown(rows: Iterable[Iterable[str]]) -> str:
+    """A table, whose first row is its header."""
+    header, *lines = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([header, "|---" * (header.count("|") - 1) + "|\n", *lines])
 
 
 def record(name: str, task: str, contender: str, seed: int, **figures: Any) -> None:

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md, worked out from docs/data."""
+"""The tables of the manual, worked out from docs/data."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import pandas as pd
 from scipy import stats
 
-from benchmarks.results import data
+from benchmarks.results import data, speeds
 
-Rows = Iterator[Iterable[str]]
+type Rows = Iterator[Iterable[str]]
 
 
 def half_interval(values: pd.Series) -> float:
@@ -26,7 +26,7 @@ def _time(seconds: pd.Series) -> str:
 
 
 def scores(study: str) -> Rows:
-    yield "Task", "Agent", "Steps", "Time", "Median", "Each seed, from 1"
+    yield "Task", "Agent", "Steps", "Time", "Median", "Each seed"
     for (task, contender), runs in data.read(study).groupby(["task", "contender"]):
         shown = "{:.3f}".format if task.startswith("FrozenLake") else "{:,.0f}".format
         steps = f"{round(runs.steps.median(), -3):,.0f}"
@@ -70,8 +70,9 @@ def masks() -> Rows:
 
 def markdown(name: str) -> str:
     special = {table.__name__: table for table in (switches, cliffwalk, overestimation, masks)}
-    header, *lines = (f"| {' | '.join(row)} |\n" for row in (special[name]() if name in special else scores(name)))
-    return "".join([header, "|---" * (header.count("|") - 1) + "|\n", *lines])
+    if name in speeds.UNITS:
+        return data.markdown(speeds.rows(name))
+    return data.markdown(special[name]() if name in special else scores(name))
 
 
 def filled_in(page: str) -> str:

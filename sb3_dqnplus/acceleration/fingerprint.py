@@ -58,7 +58,7 @@ class Fingerprint:
 
         self._hooks = [*chain.from_iterable(map(_hooks_of, modules)), *GLOBAL_HOOKS]
         self._had_hooks = any(self._hooks)
-        # Modules compare by identity. Unknown code may write to its own attributes at every call, so those go unwatched.
+        # Modules compare by identity. Unknown code may write to its attributes at every call, so those go unwatched.
         known = [module for module in modules if type(module) in PLAIN_MODULES and not self._had_hooks]
         self._attributes: list[dict] = [policy._modules, *(module._modules for module in modules if module._modules)]
         self._attributes += map(vars, known)

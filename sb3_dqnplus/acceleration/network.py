@@ -10,6 +10,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.acceleration.fingerprint import Fingerprint, is_untouched
 from sb3_dqnplus.acceleration.images import DictFeeder, Feeder
+from sb3_dqnplus.acceleration.tape import Tapes
 from sb3_dqnplus.config import AccelerationConfig
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.spaces.observations import image_keys
@@ -54,11 +55,12 @@ class FastNetworks:
         self.fingerprints = [Fingerprint(policy, name) for name in names]
         self.has_images = has_image_layers(q_nets[0])
         self.is_plain = all(each.is_plain for each in self.fingerprints)
-        is_for_numpy = all(
-            weight.is_cpu and weight.dtype == th.float32 for each in self.fingerprints for weight in each.weights
-        )
-        self.largest_taped_batch = 0
-        if config.uses("tape") and self.is_plain and is_for_numpy:
+        kinds = {(weight.device.type, weight.dtype) for each in self.fingerprints for weight in each.weights}
+        self.on_cuda = kinds == {("cuda", th.float32)}
+        self._tapes, self.largest_taped_batch = Tapes(self.on_cuda), 0
+        if self.is_plain and self.on_cuda and config.uses("cuda_graph"):
+            self.largest_taped_batch = LARGEST_TAPED_BATCH
+        elif self.is_plain and kinds == {("cpu", th.float32)} and config.uses("tape"):
             # Which images repeat differs from batch to batch.
             self.largest_taped_batch = 1 if self.has_images else LARGEST_TAPED_BATCH
 

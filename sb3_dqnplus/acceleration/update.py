@@ -10,13 +10,13 @@ import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.acceleration.compiling import compiled
+from sb3_dqnplus.acceleration.cuda_graph import detach_from_old_graphs
 from sb3_dqnplus.acceleration.fingerprint import have_hooks
 from sb3_dqnplus.acceleration.images import has_native_bf16
 from sb3_dqnplus.acceleration.network import FastNetworks
 from sb3_dqnplus.acceleration.optimizer import OptimizerStep
-from sb3_dqnplus.acceleration.tape import Tapes
 from sb3_dqnplus.config import AccelerationConfig
-from sb3_dqnplus.data import Batch
+from sb3_dqnplus.data import Batch, Columns
 
 
 def keep_freed_memory() -> None:
@@ -50,9 +50,8 @@ class FastUpdate(FastNetworks):
         self._device_type = policy.device.type
         is_compiled = config.compile and bool(config.accelerate)
         self._loss = compiled(loss) if is_compiled else loss
-        if is_compiled or self.has_images or not is_loss_plain:
+        if is_compiled or not is_loss_plain or (self.has_images and not self.on_cuda):
             self.largest_taped_batch = 0
-        self._tapes = Tapes()
         if config.uses("heap"):
             keep_freed_memory()
 
@@ -64,7 +63,14 @@ class FastUpdate(FastNetworks):
     def run[T](self, differentiate: Callable[[Batch], T], batch: Batch) -> T:
         """`differentiate(batch)`, whose results are valid until the next call."""
         if len(batch.rewards) <= self.largest_taped_batch and not have_hooks(self.online.weights):
-            arrays = {name: column.numpy() for name, column in batch.columns().items()}
-            if tape := self._tapes.find(lambda columns: differentiate(batch.with_columns(columns)), arrays):
-                return tape.play(arrays)
+            inputs: Any = batch.columns()
+            inputs = inputs if self.on_cuda else {name: column.numpy() for name, column in inputs.items()}
+
+            def record(columns: Columns) -> T:
+                if self.on_cuda:
+                    detach_from_old_graphs(self.online.weights)
+                return differentiate(batch.with_columns(columns))
+
+            if tape := self._tapes.find(record, inputs):
+                return tape.play(inputs)
         return differentiate(batch)

@@ -88,12 +88,14 @@ class Actor:
         if masks is not None:
             masks = self._codec.checked_masks(masks, (rows.size,) * rows.is_batch, "observation").reshape(rows.size, -1)
 
+        next_state = state
+
         def ask_policy() -> np.ndarray:
             nonlocal next_state
             actions, next_state = self.policy.predict(observation, state, episode_starts, is_greedy)
             return actions
 
-        next_state, own_rule = state, ask_policy if has_own_rule else None
+        own_rule = ask_policy if has_own_rule else None
         if is_greedy:
             choices = self._greedy_choices(rows, masks, own_rule)
         else:

@@ -104,7 +104,7 @@ class MeanOfFrames(gym.ObservationWrapper, RecordConstructorArgs):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         self._frames.append(observation.astype(np.float32))
-        return np.rint(sum(self._frames) / len(self._frames)).astype(np.uint8)
+        return np.asarray(np.rint(sum(self._frames) / len(self._frames)), np.uint8)
 
 
 def make_ms_pacman(

@@ -57,7 +57,7 @@ class _SavedCode(NamedTuple):
 
 
 def _saved_code(*arguments: Any) -> _SavedCode:
-    """In every Python, the last string among a code object's arguments is its name, and the closure's come last but one."""
+    """In every Python, a code object's last string argument is its name, and the closure's names are last but one."""
     return _SavedCode([each for each in arguments if isinstance(each, str)][-1], arguments[-2])
 
 

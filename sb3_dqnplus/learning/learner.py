@@ -59,24 +59,25 @@ class Learner:
         if self._fast is None or not self._fast.is_current(self.policy, self.acceleration, key):
             is_ours = isinstance(config.loss, str) and config.extra_loss is None
             loss = TDLoss(self.policy, config)
-            self._fast = FastUpdate(self.policy, self.acceleration, key, loss, is_ours and not config.random_shift)
+            self._fast = FastUpdate(self.policy, self.acceleration, key, loss, is_ours)
         return self._fast
 
     def step(self, batch: Batch) -> UpdateResult:
         """Make one gradient step. A gradient that is not finite raises an error before it reaches the weights."""
         fast = self.fast_update()
         with ExitStack() as stack:
-            if fast.may_be_random:
+            if fast.may_be_random or self.config.random_shift:
                 stack.enter_context(noise_on())
                 stack.enter_context(generators.torch_seeded_by(self.rng, self.policy.device))
-            names, summary, gradients = fast.run(partial(self._differentiate, fast), batch)
+            names, on_device, gradients = fast.run(partial(self._differentiate, fast), batch)
 
+        summary = on_device.cpu().numpy()
         norm, *means = summary[: 1 + len(names)].tolist()
         metrics = dict(zip(names, means, strict=True))
         if not math.isfinite(norm + sum(means)):
             raise ValueError(
-                f"The loss is {metrics['loss']} and its gradient's norm {norm}, so training stopped before applying it. "
-                "Lower `learning_rate`, or scale the rewards and observations."
+                f"The loss is {metrics['loss']} and its gradient's norm {norm}, so training stopped before that "
+                "update. Lower `learning_rate`, or scale the rewards and observations."
             )
         for weight, gradient in zip(fast.online.weights, gradients, strict=True):
             if gradient is not None and norm > self.config.max_grad_norm:
@@ -87,8 +88,8 @@ class Learner:
             self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))
         return UpdateResult(metrics, summary[1 + len(names) :].copy())
 
-    def _differentiate(self, fast: FastUpdate, batch: Batch) -> tuple[list[str], np.ndarray, list[Any]]:
-        """Return the names of the means, all that the host needs as one array, and the gradients."""
+    def _differentiate(self, fast: FastUpdate, batch: Batch) -> tuple[list[str], th.Tensor, list[Any]]:
+        """Return the names of the means, all that the host needs as one tensor, and the gradients."""
         self.policy.optimizer.zero_grad()
         for weight in fast.online.weights:  # The optimizer may hold only some of them.
             weight.grad = None
@@ -100,7 +101,7 @@ class Learner:
         flat = [gradient.reshape(-1) for gradient in gradients if gradient is not None]
         norm = th.stack([values.dot(values) for values in flat]).sum().sqrt()
         summary = th.stack([norm, *(mean.detach() for mean in means.values())])
-        return list(means), th.cat([summary, priorities.detach().reshape(-1)]).cpu().numpy(), gradients
+        return list(means), th.cat([summary, priorities.detach().reshape(-1)]), gradients
 
     def update_target(self, n_steps: int = 0) -> None:
         """Count `n_steps` more steps, and make the Polyak updates that are due, all in one pass."""

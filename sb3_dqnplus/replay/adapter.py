@@ -33,7 +33,11 @@ def arguments_for(buffer_class: Any, config: ReplayConfig) -> dict[str, Any]:
     if is_ours(buffer_class):
         return dict(vars(config))
     takes = ("n_steps", "gamma") if issubclass(buffer_class, NStepReplayBuffer) else ()
-    possible = {"n_steps": [1], "prioritized": [False, has_priorities(buffer_class)], "reward_clip": [None]}
+    possible: dict[str, list] = {
+        "n_steps": [1],
+        "prioritized": [False, has_priorities(buffer_class)],
+        "reward_clip": [None],
+    }
     for name, values in possible.items():
         if getattr(config, name) not in values and name not in takes:
             raise ValueError(

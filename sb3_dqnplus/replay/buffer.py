@@ -69,7 +69,8 @@ class ReplayBufferPlus(ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.rng = generators.new_generator() if seed is None else np.random.default_rng(seed)
-        self.config = ReplayConfig(**{"n_steps": 3} | settings)
+        self.config = ReplayConfig(n_steps=3)
+        self.config.update(**settings)
         self._chosen = set(settings)
         self._is_sampler_assigned = False
         self._allocate()

@@ -1,5 +1,7 @@
 """N-step returns, computed when sampling, so that every stored slot is valid and nothing is ever pending."""
 
+from itertools import pairwise
+
 import numpy as np
 
 
@@ -12,7 +14,7 @@ def windows(slots: np.ndarray, links: np.ndarray, dones: np.ndarray, n_steps: in
     """
     following = np.empty((min(n_steps, len(links)), len(slots)), np.int64)
     following[0] = slots
-    for earlier, later in zip(following, following[1:], strict=False):
+    for earlier, later in pairwise(following):
         np.add(earlier, links.take(earlier), out=later)
     stops = dones.take(following)
     stops[:-1] |= following[:-1] == following[1:]

@@ -1,4 +1,4 @@
-"""The loop of one process. It calls SB3's hooks in SB3's order, and can stop at any step and carry on as if it had not."""
+"""The loop of one process. It calls SB3's hooks in SB3's order, and can stop at any step and carry on exactly."""
 
 from typing import TYPE_CHECKING, Any
 

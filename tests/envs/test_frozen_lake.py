@@ -26,7 +26,7 @@ def test_passes_both_env_checkers(env_id):
 
 
 @pytest.mark.parametrize(("env_id", "limit", "best"), list(zip(IDS, [100, 100, 200], [0.744, 1, 0.913], strict=True)))
-def test_time_limits_and_best_chances(env_id, limit, best):
+def test_time_limits_and_best_probabilities(env_id, limit, best):
     env = gym.make(env_id)
     assert env.spec.max_episode_steps == limit
     assert best_success_probability(env) == pytest.approx(best, abs=0.0005)

@@ -3,7 +3,7 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 
-from sb3_dqnplus.learning.target_network import TargetNetwork
+from sb3_dqnplus import Learner, LearnerConfig
 from tests.toys import Counter, small_model
 
 
@@ -13,6 +13,12 @@ def fill(network, value):
     return network
 
 
+def learner_of(online, target, tau):
+    policy = small_model(Counter()).policy
+    policy.q_net.q_net, policy.q_net_target.q_net = online, target
+    return Learner(policy, LearnerConfig(tau=tau))
+
+
 def values(tensors):
     return {round(value, 5) for tensor in tensors for value in tensor.flatten().tolist()}
 
@@ -20,7 +26,7 @@ def values(tensors):
 def test_every_layer_follows_and_statistics_are_copied_whole():
     online, target = (fill(nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Linear(2, 2)), v) for v in (1, 0))
     for expected in (0.25, 0.4375):
-        TargetNetwork(online, target).follow(0.25)
+        learner_of(online, target, tau=0.25).update_target(1)
         assert values(target.parameters()) == {expected}
         assert values(target.buffers()) == {1}
 
@@ -30,6 +36,7 @@ def test_every_layer_follows_and_statistics_are_copied_whole():
     ("arguments", "expected"),
     [
         ({}, 1 - 0.995**56),
+        ({"tau": 0}, 0),
         ({"tau": 0.01}, 1 - 0.99**56),
         ({"target_update_interval": 56}, 1),
         ({"target_update_interval": 57}, 0),
@@ -46,5 +53,5 @@ def test_the_targets_pace_is_counted_in_environment_steps(arguments, expected, n
 
 def test_a_hard_copy_is_exact():
     online, target = nn.Linear(8, 8), fill(nn.Linear(8, 8), 1e6)
-    TargetNetwork(online, target).follow(1.0)
+    learner_of(online, target, tau=1).update_target(1)
     assert th.equal(online.weight, target.weight)

@@ -2,19 +2,16 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_dqnplus.batch import MaskedBatch
-from tests.learning.test_update import batch_of, constant_model
+from tests.learning.test_learner import batch_of, constant_model
 from tests.toys import HEADS, VECTOR, Noise, small_model
 
 
 def masked(batch, masks, next_masks):
-    batch = MaskedBatch(*batch)
-    batch.masks, batch.next_masks = (th.tensor(side, dtype=th.bool) for side in (masks, next_masks))
-    return batch
+    return batch._replace(masks=th.tensor(masks, dtype=th.bool), next_masks=th.tensor(next_masks, dtype=th.bool))
 
 
 def target_of(model, batch):
-    means = model._training_learner().update(batch, max_grad_norm=10).means
+    means = model.learner.step(batch).metrics
     return means["mean_q"] + means["td_error"]
 
 
@@ -45,9 +42,10 @@ def test_munchausen_by_hand(double_q, clip):
 
 
 def gradients(model, batch):
-    th.manual_seed(0)
-    outcome = model._training_learner().update(batch, max_grad_norm=1e9)
-    return outcome.priorities.tolist(), [weight.grad.clone() for weight in model.q_net.parameters()]
+    model.max_grad_norm = 1e9
+    model.set_random_seed(0)
+    result = model.learner.step(batch)
+    return result.priorities.tolist(), [weight.grad.clone() for weight in model.q_net.parameters()]
 
 
 @pytest.mark.parametrize("munchausen", [False, True])

@@ -5,7 +5,7 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.utils import quantile_huber_loss
 
-from sb3_dqnplus import DQNPlus
+from sb3_dqnplus import DQNPlus, NetworkConfig
 from sb3_dqnplus.networks.heads import CategoricalHead, quantile_losses
 from tests.toys import HEADS, MIXED, VECTOR, Counter, Noise, small_model
 
@@ -23,14 +23,14 @@ def test_the_quantile_loss_and_its_gradient_are_sb3_contribs(n_quantiles, n_targ
 
 
 def test_the_projection_is_that_of_a_slow_loop_and_conserves_mass():
-    head = CategoricalHead(7, (-2, 4))
+    head = CategoricalHead(NetworkConfig(n_atoms=7, support=(-2, 4)), width=1)
     returns = th.cat([4 * th.randn(20, 7), head.atoms[None], th.full((1, 7), 4.0), th.full((1, 7), -2.0)])
-    chances = th.randn(len(returns), 7).softmax(dim=1)
-    expected = th.zeros_like(chances)
+    probabilities = th.randn(len(returns), 7).softmax(dim=1)
+    expected = th.zeros_like(probabilities)
     for row, column, atom in np.ndindex(len(returns), 7, 7):
         distance = abs(min(max(returns[row, column], -2), 4) - head.atoms[atom])
-        expected[row, atom] += chances[row, column] * max(1 - distance, 0)
-    projected = head.project(returns, chances)
+        expected[row, atom] += probabilities[row, column] * max(1 - distance, 0)
+    projected = head.project(returns, probabilities)
     th.testing.assert_close(projected, expected)
     th.testing.assert_close(projected.sum(dim=1), th.ones(len(returns)))
 
@@ -57,20 +57,20 @@ def test_a_two_valued_return_is_recovered_through_the_bootstrap(head):
     settings = {"head": head, "n_atoms": 21, "support": (-50, 50), "gamma": 0.5, "n_steps": 1, "prioritized": False}
     pace = {"learning_rate": lambda remaining: 0.02 * remaining, "tau": 0.05, "batch_size": 64, "buffer_size": 4000}
     model = small_model(Coin(), exploration_final_eps=1, **settings, **pace).learn(4000)
-    for returns, chances in zip(*model.return_distribution(0), strict=True):
-        assert chances[abs(returns + 10) < 2.5].sum() == pytest.approx(0.3, abs=0.1)
-        assert chances[abs(returns - 20) < 2.5].sum() == pytest.approx(0.7, abs=0.1)
+    for returns, probabilities in zip(*model.return_distribution(0), strict=True):
+        assert probabilities[abs(returns + 10) < 2.5].sum() == pytest.approx(0.3, abs=0.1)
+        assert probabilities[abs(returns - 20) < 2.5].sum() == pytest.approx(0.7, abs=0.1)
 
 
 @pytest.mark.parametrize("head", HEADS)
 def test_distributions_are_ascending_and_their_means_are_the_q_values(head):
     model = small_model(Noise(MIXED), "MultiInputPolicy", head=head, n_atoms=5).learn(24)
     batch = {key: np.array([part.sample() for _ in range(4)]) for key, part in MIXED.items()}
-    returns, chances = model.return_distribution(batch)
-    assert returns.shape == chances.shape == (4, 3, 1 if head == "scalar" else 5)
+    returns, probabilities = model.return_distribution(batch)
+    assert returns.shape == probabilities.shape == (4, 3, 1 if head == "scalar" else 5)
     assert (np.diff(returns) >= 0).all()
-    np.testing.assert_allclose(chances.sum(axis=-1), 1, rtol=1e-5)
-    np.testing.assert_allclose((returns * chances).sum(axis=-1), model.q_values(batch), atol=1e-4)
+    np.testing.assert_allclose(probabilities.sum(axis=-1), 1, rtol=1e-5)
+    np.testing.assert_allclose((returns * probabilities).sum(axis=-1), model.q_values(batch), atol=1e-4)
     np.testing.assert_allclose(
         model.q_net(model.policy.obs_to_tensor(batch)[0]).detach(), model.q_values(batch), atol=1e-4
     )
@@ -89,7 +89,7 @@ def test_the_default_support_holds_every_return_of_bounded_rewards(kwargs, highe
 def test_rewards_just_too_large_for_the_default_support_are_reported(n_steps):
     model = small_model(Counter(reward=1.3), head="categorical", n_steps=n_steps, dueling=False, learning_rate=0)
     model.q_net_target.q_net[-1].bias.data.view(2, -1)[:, -1] = 100
-    model.tau = 1e-9
+    model.tau = 0
     with pytest.warns(RuntimeWarning, match="beyond `support"):
         model.learn(400)
     assert model.logger.name_to_value["train/cut_off"] == pytest.approx(30, rel=0.01)

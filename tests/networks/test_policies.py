@@ -44,14 +44,6 @@ def test_a_policy_saved_alone_keeps_its_kind_and_its_actions(dueling, tmp_path):
     assert policy.predict(observations)[0].tolist() == model.predict(observations, deterministic=True)[0].tolist()
 
 
-@pytest.mark.parametrize(
-    ("policy_kwargs", "fused"),
-    [({}, True), ({"optimizer_kwargs": {"foreach": True}}, None), ({"optimizer_class": th.optim.RMSprop}, None)],
-)
-def test_the_optimizer_is_fused_where_it_can_be(policy_kwargs, fused):
-    assert small_model(Counter(), policy_kwargs=policy_kwargs).learn(40).policy.optimizer.defaults.get("fused") is fused
-
-
 class OwnPolicy(sb3.DQNPolicy):
     def _predict(self, obs, deterministic=True):
         return self.q_net(obs).argmin(dim=1)

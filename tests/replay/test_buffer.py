@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from sb3_dqnplus import ReplayBufferPlus
 from tests.toys import VECTOR, add_steps, everything, flat, frequencies, small_buffer
 
-PICTURES = spaces.Dict(number=VECTOR, picture=spaces.Box(0, 255, (2, 16, 16), np.uint8))
+IMAGES = spaces.Dict(number=VECTOR, image=spaces.Box(0, 255, (2, 16, 16), np.uint8))
 
 
 def test_keeps_sb3s_interface():
@@ -38,7 +38,7 @@ def test_a_step_that_is_not_finite_is_refused_and_overwrites_nothing(observation
     buffer = add_steps(small_buffer(2, n_steps=1), [1, 2])
     with pytest.raises(ValueError, match=f"{source} from env 0 is not finite"):
         buffer.add(np.float32([[9]]), np.float32([[observation]]), [0], [reward], [False], [{}])
-    assert flat(everything(buffer).observations) == flat(everything(buffer).rewards) == [1, 2]
+    assert (flat(everything(buffer).observations), flat(everything(buffer).rewards)) == ([0, 1], [1, 2])
 
 
 def test_a_saved_buffer_holds_only_its_filled_rows():
@@ -52,15 +52,15 @@ def test_a_newer_format_is_refused():
 
 
 def observe(numbers):
-    pictures = np.stack([np.random.default_rng(int(number) % 7).integers(0, 3, (2, 16, 16)) for number in numbers])
-    return {"number": np.float32(numbers)[:, None], "picture": pictures.astype(np.uint8)}
+    images = np.stack([np.random.default_rng(int(number) % 7).integers(0, 3, (2, 16, 16)) for number in numbers])
+    return {"number": np.float32(numbers)[:, None], "image": images.astype(np.uint8)}
 
 
 def naive_transition(history, start, n_steps, gamma):
     total, discount = 0, 1
-    for step in history[start : start + n_steps]:
+    for number, step in enumerate(history[start : start + n_steps], start + 1):
         total, discount = total + discount * step.reward, discount * gamma
-        if step.ending:
+        if step.ending or number == len(history) or history[number].before != step.after:
             break
     return total, discount, step.after, step.ending == "terminated"
 
@@ -71,7 +71,7 @@ def test_random_operations_agree_with_plain_lists(seed):
     n_envs, n_rows, n_steps = rng.choice([1, 3]), rng.choice([1, 2, 9, 70]), rng.choice([1, 3, 5])
     kind = [False, "proportional", "rank", "greedy"][seed % 4]
     buffer = small_buffer(
-        n_rows * n_envs, PICTURES, n_envs=n_envs, n_steps=n_steps, prioritized=kind, per_alpha=1, per_beta=1
+        n_rows * n_envs, IMAGES, n_envs=n_envs, n_steps=n_steps, prioritized=kind, per_alpha=1, per_beta=1
     )
     histories, highest = [[] for _ in range(n_envs)], 1.0
 
@@ -82,6 +82,8 @@ def test_random_operations_agree_with_plain_lists(seed):
     for operation in rng.choice(["add", "cut", "sample", "reload", "reset"], 400, p=[0.7, 0.05, 0.2, 0.045, 0.005]):
         if operation == "add":
             before, after = rng.integers(10_000, size=(2, n_envs))
+            if histories[0]:  # Most steps start where the last one ended.
+                before = np.where(rng.random(n_envs) < 0.9, [history[-1].after for history in histories], before)
             rewards, endings = rng.normal(size=n_envs), rng.choice(["", "", "", "", "terminated", "truncated"], n_envs)
             infos = [{"TimeLimit.truncated": ending == "truncated"} for ending in endings]
             buffer.add(observe(before), observe(after), before % 2, rewards, endings != "", infos)
@@ -107,7 +109,7 @@ def test_random_operations_agree_with_plain_lists(seed):
             assert flat(batch.rewards) == pytest.approx(totals, abs=1e-5)
             assert (flat(batch.discounts), flat(batch.dones)) == (list(discounts), list(dones))
             assert flat(batch.actions) == [step.before % 2 for step in steps]
-            for key in PICTURES:
+            for key in IMAGES:
                 np.testing.assert_array_equal(batch.observations[key], observe([step.before for step in steps])[key])
                 np.testing.assert_array_equal(batch.next_observations[key], observe(afters)[key])
             if kind == "proportional":

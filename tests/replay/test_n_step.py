@@ -17,12 +17,12 @@ def test_the_tail_of_a_terminated_episode_is_kept():
 def test_a_window_cut_by_a_time_limit_is_discounted_by_its_own_length():
     batch = everything(add_steps(add_steps(small_buffer(), [1, 10, 100, 1000], "truncated"), [7, 7, 7]))
     assert flat(batch.rewards + (1 - batch.dones) * batch.discounts * 8)[:4] == [32, 311, 602, 1004]
-    assert flat(batch.next_observations)[:4] == [100.5, 1000.5, 1000.5, 1000.5]
+    assert flat(batch.next_observations)[:4] == [3, 4, 4, 4]
 
 
 def test_a_window_stops_at_the_write_position():
     batch = everything(add_steps(small_buffer(4), [1, 2, 3, 4, 5, 6]))
-    assert flat(batch.observations) == [5, 6, 3, 4]
+    assert flat(batch.observations) == [4, 5, 2, 3]
     assert flat(batch.rewards) == [8, 6, 6.25, 8]
     assert flat(batch.discounts) == [0.25, 0.5, 0.125, 0.125]
 

@@ -72,29 +72,29 @@ def test_each_sampled_stack_is_the_one_that_the_agent_saw(make_env):
 def fill(store, frames, n_rows, n_steps):
     for step in range(n_steps):
         first = step % (len(frames) - 5)
-        store.write(step % n_rows, frames[None, first : first + 4], frames[None, first + 1 : first + 5])
+        store.write([step % n_rows], [0], frames[None, first : first + 4], frames[None, first + 1 : first + 5])
 
 
 def test_frames_that_do_not_compress_are_still_kept_once():
     frames = np.random.default_rng(0).integers(0, 256, (645, 32, 32), np.uint8)
-    store = make_store(640, 1, (4, 32, 32), np.uint8)
+    store = make_store(640, (4, 32, 32), np.uint8)
     fill(store, frames, 640, 640)
-    assert len(pickle.dumps(store.state(640))) < 1.15 * frames.nbytes
+    assert len(pickle.dumps(store.state_dict(640))) < 1.15 * frames.nbytes
     np.testing.assert_array_equal(store.read(np.array([70]), np.array([639])), [[frames[70:74]], [frames[640:644]]])
 
 
 def test_overwritten_frames_are_freed():
     frames = np.random.default_rng(0).integers(0, 256, (105, 32, 32), np.uint8)
-    store = make_store(200, 1, (4, 32, 32), np.uint8)
+    store = make_store(200, (4, 32, 32), np.uint8)
     tracemalloc.start()
     fill(store, frames, 200, 400)
     after_two_wraps = tracemalloc.get_traced_memory()[0]
-    fill(store, frames, 200, 2000)
-    after_twelve_wraps = tracemalloc.get_traced_memory()[0]
+    fill(store, frames, 200, 1600)  # A whole number of segments too.
+    after_ten_wraps = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert after_twelve_wraps < 1.05 * after_two_wraps
+    assert after_ten_wraps < 1.05 * after_two_wraps
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 7, 7), np.uint8), ((128,), np.uint8), ((4, 84, 84), np.float32)])
 def test_other_observations_are_kept_plain_and_take_no_memory_until_written(shape, dtype):
-    assert isinstance(make_store(10**12, 1, shape, dtype), ArrayStore)
+    assert isinstance(make_store(10**12, shape, dtype), ArrayStore)

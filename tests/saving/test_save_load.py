@@ -8,7 +8,7 @@ from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, everything, flat, frequencies, run_python, small_model
 
 pytestmark = pytest.mark.filterwarnings("error")
-SETTINGS = {"double_q": False, "n_steps": 5, "prioritized": "rank", "loss": "mse", "reward_clip": 2.0, "tau": 0.1}
+SETTINGS = {"double_q": False, "n_steps": 2, "prioritized": "rank", "loss": "huber", "reward_clip": 2.0, "tau": 0.1}
 
 
 @pytest.mark.parametrize("dueling", [True, False])
@@ -21,6 +21,7 @@ def test_a_loaded_model_has_the_same_settings_and_learns_the_same(policy, space,
     loaded = DQNPlus.load(tmp_path / "model", Noise(space), device="cpu")
     loaded.load_replay_buffer(tmp_path / "buffer")
     loaded.set_logger(model.logger)
+    assert all(getattr(small_model(Counter()), name) != value for name, value in SETTINGS.items())
     assert {name: getattr(loaded, name) for name in SETTINGS} == SETTINGS
     observation = space.sample()
     np.testing.assert_array_equal(loaded.q_values(observation), model.q_values(observation))
@@ -101,14 +102,6 @@ def test_a_model_saved_by_sb3s_dqn_gives_the_same_values_and_trains_on(tmp_path)
     theirs.save(tmp_path / "model")
     ours = DQNPlus.load(tmp_path / "model", Counter(), device="cpu")
     assert ours.q_values([2.0]) == pytest.approx(theirs.q_net(th.tensor([[2.0]]))[0].tolist(), abs=1e-6)
-    assert ours.learn(40)._n_updates == 12
+    assert ours.learn(40)._n_updates == 14
     assert (ours.loss, ours.n_steps) == ("huber", 1)
     assert DQNPlus.load(tmp_path / "model", loss="mse").loss == "mse"
-
-
-def test_a_model_of_a_newer_format_is_refused(tmp_path):
-    model = small_model(Counter())
-    model.format_version = 99
-    model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match="format 99"):
-        DQNPlus.load(tmp_path / "model")

@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch as th
@@ -7,8 +5,10 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from sb3_dqnplus.networks.forward import TunedForward, has_native_bf16
+from sb3_dqnplus.acceleration.images import has_native_bf16
+from sb3_dqnplus.networks.prediction import predict
 from tests.toys import IMAGE, MIXED, Noise, small_model
 
 
@@ -37,11 +37,17 @@ def custom_model(then=nn.Identity, space=IMAGE, **kwargs):
     return small_model(Noise(space), "MultiInputPolicy", policy_kwargs=policy_kwargs, **kwargs)
 
 
-def watch_first_convolution(network):
-    outputs = []
-    layer = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
-    layer.register_forward_hook(lambda _, __, output: outputs.append(output))
-    return outputs
+class Watch(TorchFunctionMode):
+    """Keeps the input and output of each call of `function`. A hook would turn the speed tricks off."""
+
+    def __init__(self, function=th.conv2d):
+        self.function, self.inputs, self.outputs = function, [], []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **kwargs or {})
+        if function is self.function:
+            self.inputs.append(args[0]), self.outputs.append(output)
+        return output
 
 
 def repeated_images():
@@ -59,22 +65,22 @@ def mixed(vectors):
     ("make_model", "make_observations", "n_computed"),
     [
         (lambda: small_model(Noise(IMAGE), "CnnPolicy"), repeated_images, 3),
-        (custom_model, repeated_images, 3),
+        (custom_model, repeated_images, 32),
         (lambda: small_model(Noise(MIXED), "MultiInputPolicy"), lambda: mixed(th.rand(32, 3)), 3),
-        (lambda: custom_model(space=MIXED), lambda: mixed(th.rand(2, 3).repeat(16, 1)), 6),
+        (lambda: custom_model(space=MIXED), lambda: mixed(th.rand(2, 3).repeat(16, 1)), 32),
     ],
 )
-def test_each_distinct_image_is_computed_once_with_the_same_values_and_gradients(
+def test_known_extractors_compute_each_distinct_image_once_with_the_same_values_and_gradients(
     make_model, make_observations, n_computed
 ):
-    network, observations = make_model().q_net, make_observations()
-    plain, forward, scale = copy.deepcopy(network), TunedForward(network), th.randn(32, 3)
-    outputs = watch_first_convolution(network)
-    actual, expected = forward(forward.prepare(observations))[:, :, 0], plain(observations)
-    (actual * scale).sum().backward(), (expected * scale).sum().backward()
-    assert [len(output) for output in outputs] == [n_computed]
+    model, observations, scale = make_model(), make_observations(), th.randn(32, 3)
+    prepared = model.learner.fast_update().prepare(observations)
+    with Watch() as watch:
+        actual = predict(model.q_net, prepared).q_values()
+    expected, weights = model.q_net(observations), list(model.q_net.parameters())
+    assert len(watch.inputs[0]) == n_computed
     th.testing.assert_close(actual, expected)
-    th.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (network, plain)))
+    th.testing.assert_close(*(th.autograd.grad((values * scale).sum(), weights) for values in (actual, expected)))
 
 
 def silent_batch_norm():
@@ -87,11 +93,18 @@ def silent_batch_norm():
     "then", [lambda: nn.BatchNorm2d(4), silent_batch_norm, nn.Dropout, FunctionalDropout, RareNoise]
 )
 def test_repeats_are_kept_where_dropping_them_would_change_the_result(then):
-    network = custom_model(then).q_net
-    forward, outputs = TunedForward(network), watch_first_convolution(network)
-    network.train()
-    forward(forward.prepare(repeated_images()))
-    assert len(outputs[0]) == 32
+    model = custom_model(then)
+    with Watch() as watch:
+        predict(model.q_net, model.learner.fast_update().prepare(repeated_images()))
+    assert len(watch.inputs[-1]) == 32
+
+
+def test_a_hook_on_a_known_extractor_sees_every_row():
+    model, seen = small_model(Noise(IMAGE), "CnnPolicy"), []
+    model.q_values(repeated_images().numpy())
+    model.q_net.features_extractor.cnn[0].register_forward_hook(lambda _, __, output: seen.append(len(output)))
+    model.q_values(repeated_images().numpy())
+    assert seen == [32]
 
 
 def test_batch_norm_sees_each_batch_once_and_nothing_else():
@@ -102,13 +115,19 @@ def test_batch_norm_sees_each_batch_once_and_nothing_else():
 @pytest.mark.parametrize("precision", ["auto", "fp32", "bf16"])
 def test_precision_reaches_image_extractors_only(precision):
     model = small_model(Noise(MIXED), "MultiInputPolicy", precision=precision, learning_starts=100).learn(20)
-    outputs, head_types = watch_first_convolution(model.q_net_target), []
-    model.q_net_target.q_net.register_forward_hook(lambda _, inputs, q: head_types.extend([inputs[0].dtype, q.dtype]))
-    model.train(1, 8)
+    with Watch() as convolutions, Watch(F.linear) as products:
+        model.train(1, 8)
     lowered = {"auto": has_native_bf16(model.device), "fp32": False, "bf16": True}[precision]
-    assert outputs[0].dtype == (th.bfloat16 if lowered else th.float32)
-    assert outputs[0].is_contiguous(memory_format=th.channels_last)
-    assert head_types == [th.float32] * 2
+    assert convolutions.outputs[0].dtype == (th.bfloat16 if lowered else th.float32)
+    assert convolutions.outputs[0].is_contiguous(memory_format=th.channels_last)
+    assert (products.inputs[-1].dtype, products.outputs[-1].dtype) == (th.float32, th.float32)
+
+
+def test_without_acceleration_every_image_is_computed_in_fp32_and_the_usual_layout():
+    model = small_model(Noise(IMAGE), "CnnPolicy", precision="bf16", accelerate=False, learning_starts=100).learn(4)
+    with Watch() as watch:
+        model.train(1, 32)
+    assert {(len(each), each.dtype, each.is_contiguous()) for each in watch.outputs} == {(32, th.float32, True)}
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,12 @@ def test_a_loaded_model_goes_on_with_its_policy(with_buffer, algorithm, reset_nu
     model = DQNPlus.load(tmp_path / "model", Counter(), learning_rate=0)
     if with_buffer:
         model.load_replay_buffer(tmp_path / "buffer")
-    epsilon, beta, n_updates = history(model, 400, reset_num_timesteps=reset_num_timesteps)
+    epsilon, beta, _ = history(model, 400, reset_num_timesteps=reset_num_timesteps)
     assert (epsilon.max(), beta.min()) == (0, 1)
-    assert np.count_nonzero(n_updates == first._n_updates) == (4 if with_buffer else 44)
+    # While a lost buffer refills, updates thin out by the share of the warm-up that is missing.
+    assert model._n_updates - first._n_updates == (100 if with_buffer else 95)
     batch = model.replay_buffer.transitions(np.arange(400) + 100 * with_buffer)
-    assert flat(batch.actions) == model.predict(batch.observations.numpy(), deterministic=True)[0].tolist()
+    assert flat(batch.actions) == model.predict(batch.observations.cpu().numpy(), deterministic=True)[0].tolist()
 
 
 def test_chunks_shorter_than_the_warm_up_add_up_and_only_asking_restarts():

@@ -8,9 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_dqnplus import generators
-from sb3_dqnplus.networks.layers import noise_on
-from sb3_dqnplus.tape.recording import Tape
+from sb3_dqnplus.acceleration.tape import Tape
 from tests.toys import ALL_OFF, IMAGE, VECTOR, Noise, small_model
 
 FLAT_DICT = spaces.Dict(
@@ -22,15 +20,8 @@ FLAT_DICT = spaces.Dict(
 
 
 def noisy_update(model, batch):
-    with noise_on(), generators.torch_seeded_by(np.random.default_rng(int(batch.indices.sum())), model.device):
-        return model._training_learner().update(batch, model.max_grad_norm)
-
-
-def silence_tapes(model):
-    """A hook makes a network run through torch, by SB3's own forward pass."""
-    model.q_net.register_forward_hook(lambda *_: None)
-    model.q_net_target.register_forward_hook(lambda *_: None)
-    return model
+    model.set_random_seed(int(batch.indices.sum()))
+    return model.learner.step(batch)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +42,7 @@ def silence_tapes(model):
         (VECTOR, {"head": "implicit", "noisy": True, "munchausen": True}),
         (VECTOR, {"noisy": True}),
         (IMAGE, {}),
+        (IMAGE, {"random_shift": True}),
         (FLAT_DICT, {}),
         *(
             (VECTOR, {"policy_kwargs": {"activation_fn": kind}})
@@ -60,11 +52,11 @@ def silence_tapes(model):
 )
 @pytest.mark.filterwarnings("ignore:Returns reach beyond")
 def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
+    policy = "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy"
     played, plain = (
-        small_model(Noise(space), "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy", learning_rate=0, **kwargs)
-        for _ in range(2)
+        small_model(Noise(space), policy, learning_rate=0, accelerate=on, **kwargs) for on in (True, False)
     )
-    played.learn(60), silence_tapes(plain)
+    played.learn(60)
     for _ in range(3):
         for weight in played.policy.parameters():
             weight.data += 0.02 * th.randn_like(weight)
@@ -74,8 +66,8 @@ def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
         th.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
         th.testing.assert_close(*([weight.grad for weight in model.q_net.parameters()] for model in (played, plain)))
         th.testing.assert_close(played.q_values(observation), plain.q_values(observation))
-    assert played._learner.update._player._tapes
-    assert not plain._learner.update._player._tapes
+    assert played.learner.fast_update()._tapes._tapes
+    assert not plain.learner.fast_update()._tapes._tapes
 
 
 def test_operations_without_a_kernel_and_writes_in_place_are_played_too():
@@ -84,9 +76,9 @@ def test_operations_without_a_kernel_and_writes_in_place_are_played_too():
         largest, _ = scaled.view(1, 3).max(dim=1)
         return th.add(scaled, largest, alpha=3)
 
-    tape = Tape(function, [np.float32([1, 2, 3])])
+    tape = Tape(lambda inputs: function(inputs["values"]), {"values": np.float32([1, 2, 3])})
     for values in np.random.randn(3, 3).astype(np.float32):
-        th.testing.assert_close(tape.play([values]), function(th.from_numpy(values)))
+        th.testing.assert_close(tape.play({"values": values}), function(th.from_numpy(values)))
 
 
 def replace_weights(model):
@@ -109,7 +101,13 @@ def add_hook(model):
     model.q_net.q_net[0].register_forward_hook(lambda _, __, output: -output)
 
 
-@pytest.mark.parametrize("change", [replace_weights, replace_layer, replace_network, replace_policy, add_hook])
+def replace_forward(model):
+    model.q_net.q_net[1].forward = th.tanh
+
+
+@pytest.mark.parametrize(
+    "change", [replace_weights, replace_layer, replace_network, replace_policy, add_hook, replace_forward]
+)
 @pytest.mark.parametrize(
     "duplicate", [lambda model: model, copy.deepcopy, lambda model: cloudpickle.loads(cloudpickle.dumps(model))]
 )
@@ -173,3 +171,29 @@ def test_many_threads_may_predict_at_once():
         np.testing.assert_array_equal(
             list(pool.map(model.q_values, observations)), list(map(model.q_values, observations))
         )
+
+
+def test_a_replaced_buffer_or_layer_attribute_takes_effect():
+    model = small_model(Noise(VECTOR), head="categorical", support=(0, 10)).learn(40)
+    before = model.q_values([2.0])
+    model.q_net.head.atoms = 10 * model.q_net.head.atoms
+    assert model.q_values([2.0]) == pytest.approx(10 * before, rel=1e-5)
+
+    model = small_model(Noise(VECTOR), policy_kwargs={"activation_fn": nn.LeakyReLU}).learn(40)
+    before = model.q_values([2.0])
+    model.q_net.q_net[1].negative_slope = 5.0
+    assert model.q_values([2.0]) == pytest.approx(model.q_net(th.tensor([[2.0]]))[0].tolist(), abs=1e-5)
+    assert model.q_values([2.0]) != pytest.approx(before)
+
+
+def test_batches_of_every_size_share_a_few_tapes():
+    model, observations = small_model(Noise(VECTOR)), np.random.randn(100, 1).astype(np.float32)
+    expected = model.q_net(th.tensor(observations)).detach()
+    for size in np.random.permutation(100) + 1:
+        np.testing.assert_allclose(model.q_values(observations[-size:]), expected[-size:], atol=1e-5)
+    assert len(model.actor._q_function._fast._tapes._tapes) == 8
+
+
+def test_numpy_may_be_told_to_raise_on_underflow():
+    with np.errstate(all="raise"):
+        assert small_model(Noise(VECTOR), munchausen=True, munchausen_temperature=1e-3).learn(100)._n_updates == 21

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMo
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.envs.atari import AtariFrames
 from sb3_dqnplus.envs.native_atari import NativeAtariVecEnv
-from sb3_dqnplus.running import checkpoints
+from sb3_dqnplus.formats import migrations
 from tests.toys import Counter, Rota, assert_same_weights, everything, flat, run_python, small_model, stop_at
 
 
@@ -67,7 +67,7 @@ FORK = {"start_method": "fork"} if hasattr(os, "fork") else {}
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_that_crashed_and_was_stopped_ends_with_the_weights_of_an_unbroken_one(name, tmp_path):
     make_env, kwargs = RUNS[name]
-    kwargs = kwargs | {"buffer_size": 150, "learning_rate": lambda remaining: 1e-3 * remaining}
+    kwargs = kwargs | {"n_threads": 1, "buffer_size": 150, "learning_rate": lambda remaining: 1e-3 * remaining}
     unbroken = small_model(make_env(), exploration_fraction=0.8, **kwargs).learn(300)
     model = small_model(make_env(), exploration_fraction=0.8, checkpoint_dir=tmp_path, checkpoint_interval=50, **kwargs)
     crashed(model, 300, step=130)
@@ -202,20 +202,11 @@ def test_a_nan_does_not_reach_the_checkpoint(tmp_path):
 def test_a_missing_or_newer_checkpoint_is_named(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"no checkpoint\.zip in"):
         DQNPlus.resume(tmp_path, Counter())
-    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 99)
+    monkeypatch.setattr(migrations, "CHECKPOINT_VERSION", 99)
     small_model(Counter(), checkpoint_dir=tmp_path).learn(4)
     monkeypatch.undo()
     with pytest.raises(ValueError, match=r"checkpoint\.zip: it has format 99"):
         DQNPlus.resume(tmp_path, Counter())
-
-
-def test_an_image_run_keeps_one_number_of_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("sb3_dqnplus.running.threads.ThreadBudget.steady_choice", lambda *_: 3)
-    small_model(Counter(), checkpoint_dir=tmp_path).learn(8, stop_at(4))
-    monkeypatch.undo()
-    seen = set()
-    DQNPlus.resume(tmp_path, Counter(), lambda *_: seen.add(th.get_num_threads()) or True)
-    assert seen == {3}
 
 
 def test_frozen_weights_and_replaced_schedules_are_kept(tmp_path):

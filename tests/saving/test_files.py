@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from sb3_dqnplus import DQNPlus
-from sb3_dqnplus.replay import buffer
-from sb3_dqnplus.running import saving
+from sb3_dqnplus.formats import migrations
 from tests.toys import Counter, small_model
 
 OPENERS = {
@@ -36,8 +35,8 @@ def test_a_cut_off_or_corrupt_file_is_named(name, tmp_path):
 
 @pytest.mark.parametrize("name", OPENERS)
 def test_a_newer_file_is_named(name, tmp_path, monkeypatch):
-    for module in (buffer, saving):
-        monkeypatch.setattr(module, "FORMAT_VERSION", 99)
+    for version in ("MODEL_VERSION", "BUFFER_VERSION"):
+        monkeypatch.setattr(migrations, version, 99)
     save_all(tmp_path)
     monkeypatch.undo()
     with pytest.raises(ValueError, match=f"{name}: it has format 99, newer than .* upgrade"):

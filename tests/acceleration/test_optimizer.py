@@ -2,8 +2,11 @@ import copy
 
 import pytest
 import torch as th
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from sb3_dqnplus.learning.optimizer_step import OptimizerStep
+from sb3_dqnplus import AccelerationConfig
+from sb3_dqnplus.acceleration.optimizer import OptimizerStep
+from tests.toys import Counter, small_model
 
 
 @pytest.mark.parametrize("options", [{}, {"betas": (0.5, 0.9), "eps": 0.1}, {"weight_decay": 0.1}, {"amsgrad": True}])
@@ -26,7 +29,9 @@ def test_is_bit_for_bit_the_optimizers_own_step(options):
                 optimizer.load_state_dict(earlier)
         return network.state_dict(), optimizer.state_dict()["state"]
 
-    th.testing.assert_close(train(OptimizerStep()), train(lambda optimizer: optimizer.step()), rtol=0, atol=0)
+    th.testing.assert_close(
+        train(OptimizerStep(AccelerationConfig())), train(lambda optimizer: optimizer.step()), rtol=0, atol=0
+    )
 
 
 def test_a_weight_whose_layout_changes_keeps_its_own_moments():
@@ -39,7 +44,31 @@ def test_a_weight_whose_layout_changes_keeps_its_own_moments():
                 network.to(memory_format=th.channels_last)
             optimizer.zero_grad()
             network(th.randn(4, 3, 2, 2)).square().sum().backward()
-            OptimizerStep()(optimizer)
+            OptimizerStep(AccelerationConfig())(optimizer)
         return network.weight
 
     th.testing.assert_close(train(True), train(False))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "n_fused"),
+    [
+        ({}, 6),
+        ({"accelerate": False}, 0),
+        ({"policy_kwargs": {"optimizer_kwargs": {"foreach": True}}}, 0),
+        ({"policy_kwargs": {"optimizer_class": th.optim.RMSprop}}, 0),
+    ],
+)
+def test_adam_is_fused_unless_the_user_chose_otherwise(arguments, n_fused, monkeypatch):
+    calls, kernel = [], th._fused_adam_
+    monkeypatch.setattr(th, "_fused_adam_", lambda *args, **kwargs: calls.append(kernel(*args, **kwargs)))
+    model = small_model(Counter(), **arguments).learn(40)
+    assert len(calls) == n_fused
+    assert model.policy.optimizer.param_groups[0].get("fused") is None
+
+
+def test_a_global_hook_runs_at_every_step():
+    model, calls = small_model(Counter()).learn(40), []
+    with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+        model.train(5, 8)
+    assert len(calls) == 5

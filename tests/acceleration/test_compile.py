@@ -7,7 +7,6 @@ from gymnasium import spaces
 from sb3_contrib.common.wrappers import ActionMasker
 
 from sb3_dqnplus import DQNPlus
-from sb3_dqnplus.batch import Batch
 from sb3_dqnplus.networks.layers import noise_on
 from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Noise, run_python, small_model
 
@@ -36,7 +35,7 @@ def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_loa
 @pytest.mark.parametrize("space", [MIXED, spaces.MultiDiscrete([2, 3])])
 def test_the_loss_is_one_graph_with_no_reads_back_to_the_host(space):
     model = small_model(Noise(space), "MultiInputPolicy" if space is MIXED else "MlpPolicy").learn(20)
-    losses, batch = model._learner.update.losses, model.replay_buffer.sample(8)
+    losses, batch = model.learner.fast_update().loss, model.replay_buffer.sample(8)
     th.testing.assert_close(th.compile(losses, backend="eager", fullgraph=True)(batch), losses(batch))
 
 
@@ -44,30 +43,18 @@ def test_the_loss_is_one_graph_with_no_reads_back_to_the_host(space):
 def test_every_switch_stays_in_that_one_graph(head):
     switches = {"head": head, "noisy": True, "munchausen": True, "layer_norm": True, "random_shift": True}
     model = small_model(ActionMasker(Noise(IMAGE), lambda _: [1, 0, 1]), "SmallCnnPolicy", **switches).learn(20)
-    losses, batch, results = model._learner.update.losses, model.replay_buffer.sample(8), []
+    losses, batch, results = model.learner.fast_update().loss, model.replay_buffer.sample(8), []
     th.compiler.reset()
     for function in (losses, th.compile(losses, backend="eager", fullgraph=True)):
         th.manual_seed(0)
         with noise_on():
-            results.append(function(Batch(*batch), batch.masks, batch.next_masks))
+            results.append(function(batch))
     th.testing.assert_close(*results)
-
-
-@needs_cuda
-@pytest.mark.parametrize("compile", [False, True])
-def test_an_image_model_trained_on_a_gpu_loads_and_learns_on_a_cpu(compile, tmp_path):
-    model = small_model(Noise(IMAGE), "CnnPolicy", device="cuda", compile=compile).learn(60)
-    model.save(tmp_path / "model")
-    loaded, observation = DQNPlus.load(tmp_path / "model", Noise(IMAGE), device="cpu", compile=False), IMAGE.sample()
-    assert loaded.q_values(observation) == pytest.approx(model.q_values(observation), abs=1e-2)
-    assert loaded.learn(40)._n_updates > model._n_updates
 
 
 def test_compiling_without_a_compiler_says_so(tmp_path):
     script = """
 from sb3_dqnplus import DQNPlus
-from sb3_dqnplus.batch import Batch
-from sb3_dqnplus.networks.layers import noise_on
 try:
     DQNPlus("MlpPolicy", "CartPole-v1", compile=True, device="cpu").learn(120)
 except RuntimeError as error:

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_dqnplus import DQNPlus
 from tests.toys import VECTOR, Counter, Rota, everything, flat
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def make_env():
@@ -43,7 +43,7 @@ def test_format_2_opens_with_its_head_masks_and_ranks():
     batch, counts = everything(model.replay_buffer), [step % 7 for step in (*range(30, 40), *range(10, 30))]
     assert flat(batch.observations) == counts
     assert batch.masks.tolist() == [Rota.masks_at(count).tolist() for count in counts]
-    assert model.replay_buffer.sampler.state()["priorities"][26] == pytest.approx(1.9748509)
+    assert model.replay_buffer.sampler.state_dict()["priorities"][26] == pytest.approx(1.9748509)
     assert model.learn(20, reset_num_timesteps=False)._n_updates == 11
 
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from sb3_dqnplus.batch import Batch
+from sb3_dqnplus import Batch
 from tests.toys import ALL_OFF, IMAGE, MIXED, VECTOR, Counter, Noise, small_model
 
 
@@ -29,23 +29,23 @@ def batch_of(rewards, dones, weights):
 @pytest.mark.parametrize(("double_q", "target"), [(True, 2.5), (False, 5.5)])
 def test_double_lets_the_online_network_choose(double_q, target):
     model = constant_model([1, 5, 2], [9, 3, 4], double_q=double_q)
-    outcome = model._training_learner().update(batch_of([1], [0], [1]), max_grad_norm=10)
-    assert outcome.means["mean_q"] + outcome.means["td_error"] == target
+    result = model.learner.step(batch_of([1], [0], [1]))
+    assert result.metrics["mean_q"] + result.metrics["td_error"] == target
 
 
 @pytest.mark.parametrize(("loss", "expected", "gradient"), [("huber", 0.3125, -0.15), ("mse", 1.025, 0.1)])
 def test_weights_scale_the_loss_but_not_the_priorities(loss, expected, gradient):
     model = constant_model([0, 0, 0], [9, 9, 9], loss=loss)
-    outcome = model._training_learner().update(batch_of([0.5, -3], [1, 1], [1, 0.2]), max_grad_norm=10)
-    assert outcome.means["loss"] == pytest.approx(expected)
-    assert outcome.priorities.tolist() == [0.5, 3]
+    result = model.learner.step(batch_of([0.5, -3], [1, 1], [1, 0.2]))
+    assert result.metrics["loss"] == pytest.approx(expected)
+    assert result.priorities.tolist() == [0.5, 3]
     assert model.q_net.q_net[0].bias.grad.tolist() == pytest.approx([gradient, 0, 0])
 
 
 def test_train_writes_td_errors_back_as_priorities():
     model = constant_model([0, 0, 0], [0, 0, 0], n_steps=1, learning_rate=0, per_eps=0, train_freq=20, batch_size=40)
     buffer = model.learn(20).replay_buffer
-    assert buffer.sampler.state()["priorities"].tolist() == buffer.rewards[:20, 0].tolist()
+    assert buffer.sampler.state_dict()["priorities"].tolist() == buffer.rewards[:20, 0].tolist()
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.05, 10])
@@ -95,5 +95,5 @@ def test_an_extractor_that_scales_in_place_sees_each_observation_scaled_once():
 
     model = small_model(Noise(VECTOR), policy_kwargs={"features_extractor_class": Halving})
     batch = batch_of([1], [0], [1])._replace(observations=th.ones(1, 1), next_observations=th.ones(1, 1))
-    model._training_learner().update(batch, max_grad_norm=10)
+    model.learner.step(batch)
     assert seen == [1, 1, 1]
