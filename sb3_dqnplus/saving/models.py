@@ -34,7 +34,9 @@ def scaling_of(normalizer: VecNormalize | None) -> dict[str, Any] | None:
 
 def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
     """What SB3's `save` must find among the model's attributes, beside the policy and its optimizer."""
-    exploration = model.actor.exploration.state_dict()
+    exploration = model.actor.exploration
+    # SB3 would write a dict as JSON, which turns its keys into text.
+    exploration_state = SimpleNamespace(kind=type(exploration).__qualname__, state=exploration.state_dict())
     states = {
         "progress": model._progress.state_dict(),
         "steps_since_target_update": model.learner.steps_since_target_update,
@@ -42,8 +44,7 @@ def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
     return model._settings.by_name() | {
         "format_version": migrations.MODEL_VERSION,
         "_part_states": states,
-        # SB3 would write a dict as JSON, which turns its keys into text.
-        "_exploration_state": SimpleNamespace(state=exploration) if exploration else None,
+        "_exploration_state": exploration_state if exploration_state.state else None,
         "_saved_scaling": model._observation_scaling(),
     }
 
@@ -131,7 +132,11 @@ def _restore_parts(model: DQNPlus, overrides: dict[str, Any], replaced: dict[str
     if states := attributes.pop("_part_states", None):
         model._progress.load_state_dict(states["progress"])
         model.learner.steps_since_target_update = states["steps_since_target_update"]
-    if (exploration := attributes.pop("_exploration_state", None)) and "exploration" not in given:
+    # Naming the same class again, as a zoo recipe does, keeps its state. An instance brings its own.
+    exploration = attributes.pop("_exploration_state", None)
+    if exploration and (
+        "exploration" not in given or getattr(model.exploration, "__qualname__", 0) == exploration.kind
+    ):
         model.actor.exploration.load_state_dict(exploration.state)
     model._owes_seeding = True
 

@@ -53,6 +53,24 @@ def test_chunks_shorter_than_the_warm_up_add_up_and_only_asking_restarts():
     assert (epsilon[0], beta[0], np.count_nonzero(n_updates == 15)) == (1, 0.4, 44)
 
 
+def test_a_trial_does_not_use_up_the_exploration():
+    epsilon, beta, _ = history(small_model(Counter(), **GREEDY_SOON).learn(1), 400)
+    assert (epsilon[0], epsilon[100], beta[0]) == pytest.approx((1, 0.5, 0.4), abs=0.01)
+
+
+@pytest.mark.parametrize("reset_num_timesteps", [None, False])
+@pytest.mark.parametrize("how", ["argument", "custom_objects", "attribute"])
+def test_a_first_epsilon_that_is_asked_for_wins(how, reset_num_timesteps, tmp_path):
+    small_model(Counter(), **GREEDY_SOON).learn(100).save(tmp_path / "model")
+    asked = {"exploration_initial_eps": 0.5}
+    kwargs = {"argument": asked, "custom_objects": {"custom_objects": asked}, "attribute": {}}[how]
+    model = DQNPlus.load(tmp_path / "model", Counter(), **kwargs)
+    if how == "attribute":
+        model.exploration_initial_eps = 0.5
+    epsilon, _, _ = history(model, 100, reset_num_timesteps=reset_num_timesteps)
+    assert (epsilon[0], epsilon[25], epsilon[50]) == pytest.approx((0.5, 0.25, 0))
+
+
 def test_stopping_by_callback_and_continuing_changes_nothing():
     model = small_model(gym.make("CartPole-v1")).learn(200, stop_at(77)).learn(123, reset_num_timesteps=False)
     assert_same_weights(model, small_model(gym.make("CartPole-v1")).learn(200))

@@ -20,6 +20,7 @@ from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
 from sb3_dqnplus.zoo.run_folder import RunFolder
+from tests import test_extending
 from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
 
 HER = shlex.quote("replay_buffer_class:'HerReplayBuffer'")
@@ -94,14 +95,37 @@ def test_resume_says_what_is_missing(tmp_path):
             main(["resume", folder])
 
 
-@pytest.mark.parametrize(("option", "n_updates"), [("", 100), ("--save-replay-buffer", 150)])
+@pytest.mark.parametrize(("option", "n_updates"), [("", 125), ("--save-replay-buffer", 150)])
 def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates):
+    """The first run makes 50 updates and the second 100, less half of the 50 that fall while a buffer refills."""
     options = "--env CartPole-v1 -n 400 -params learning_starts:200"
     zoo(f"{option} {options} layer_norm:False")  # The recipe says otherwise, but the saved network stands.
     zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
     assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
     assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
     assert RunFolder("logs/dqnplus/CartPole-v1_2").config["layer_norm"] is False
+
+
+def test_continuing_with_i_takes_the_epsilon_that_is_asked_for():
+    zoo("--env CartPole-v1 -n 400")
+    asked = "-params exploration_initial_eps:0.5 exploration_fraction:100"
+    zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip --env CartPole-v1 -n 400 {asked}")
+    assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1").exploration_rate == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_recipe_names_the_users_own_parts_and_they_survive_resuming_and_continuing(tmp_path, monkeypatch):
+    recipe = {name: f"{part.__module__}.{part.__name__}" for name, part in test_extending.OWN.items()}
+    recipe |= {"policy": "MlpPolicy", "n_timesteps": 200, "checkpoint_interval": 40, "callback": f"{__name__}.Crash"}
+    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe}))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
+        patch.setattr(Crash, "step", 150)
+        zoo("--env CartPole-v1 -conf recipe.yml --save-replay-buffer")
+    main(["resume", "logs/dqnplus/CartPole-v1_1"])
+    zoo("--env CartPole-v1 -conf recipe.yml --save-replay-buffer -i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip")
+    zoo("--env CartPole-v1 -f logs -n 10 --no-render", enjoy)
+    model = DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")
+    model.load_replay_buffer("logs/dqnplus/CartPole-v1_2/replay_buffer")
+    test_extending.assert_all_were_used(model, n_steps=300, n_updates=75)
 
 
 def test_training_evaluation_and_enjoy_take_no_illegal_action(capsys):
