@@ -55,3 +55,22 @@ def test_checkpoint_format_1_resumes_in_mid_episode(tmp_path):
     assert (model.num_timesteps, model._n_updates) == (80, 8)
     assert flat(everything(model.replay_buffer).observations)[::2] == list(range(40))
     assert model.get_vec_normalize_env().obs_rms.mean == pytest.approx(20, abs=0.01)
+
+
+def test_format_3_opens_with_its_exploration_and_priorities():
+    model = DQNPlus.load(FIXTURES / "model_v3", VecNormalize(make_vec_env(Rota, 2)), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v3.pkl")
+    assert model.q_values([0.5]) == pytest.approx([0.2873082, -0.1896672, 0.0819618, 0.1174], abs=1e-5)
+    assert (model.actor.exploration.temperature, model.exploration_rate) == pytest.approx((0.5, 0.335))
+    assert flat(everything(model.replay_buffer).observations)[::2] == [
+        step % 7 for step in (*range(15, 21), *range(6, 15))
+    ]
+    assert model.replay_buffer.sampler.state_dict()["priorities"][20] == pytest.approx(2.6591876)
+    assert model.learn(38, reset_num_timesteps=False)._n_updates == 8
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_checkpoint_format_2_ends_where_its_unbroken_run_did(tmp_path):
+    shutil.copy(FIXTURES / "checkpoint_v2.zip", tmp_path / "checkpoint.zip")
+    model = DQNPlus.resume(tmp_path, VecNormalize(make_vec_env(Rota, 2)), device="cpu")
+    assert model.q_values([0.5]) == pytest.approx([0.2906609, -0.1812519, 0.0925889, 0.130893], abs=1e-5)
