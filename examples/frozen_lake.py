@@ -1,4 +1,4 @@
-"""Learn to cross the slippery lake from pixels, and compute the agent's exact chance of success."""
+"""Learn to cross the slippery lake from pixels, and compute the agent's exact probability of success."""
 
 import argparse
 
@@ -30,4 +30,5 @@ model = DQNPlus(
 model.learn(args.steps, progress_bar=True).save("frozen_lake")
 
 lake = gym.make("FrozenLakeCrop-v0")
-print(f"Chance of success: {success_probability(model, lake):.3f} (the limit is {best_success_probability(lake):.3f})")
+reached, limit = success_probability(model, lake), best_success_probability(lake)
+print(f"Probability of success: {reached:.3f} (the limit is {limit:.3f})")

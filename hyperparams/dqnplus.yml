@@ -4,7 +4,7 @@ default:
   policy: MlpPolicy
   n_timesteps: !!float 1e6
 
-# Tuned on Ms. Pac-Man for a CPU: a small picture, a small network, and large batches from many envs.
+# Tuned on Ms. Pac-Man for a CPU: a small image, a small network, and large batches from many envs.
 atari:
   env_wrapper:
     - sb3_dqnplus.envs.atari.AtariFrames:
@@ -32,7 +32,7 @@ atari:
   exploration_fraction: 0.04
   exploration_final_eps: 0.01
 
-# The lake has few distinct pictures and each is computed once, so many envs and large batches cost little.
+# The lake has few distinct images and each is computed once, so many envs and large batches cost little.
 FrozenLakeCrop-v0: &lake
   policy: FrozenLakePolicy
   monitor_kwargs: dict(info_keywords=("is_success",))
@@ -61,7 +61,7 @@ FrozenLakeCrop8x8-v0:
   n_timesteps: !!float 4e5
   train_freq: 8
   tau: 0.003
-  # The picture is 232x232, and 512 features would take 20 million weights.
+  # The image is 232x232, and 512 features would take 20 million weights.
   policy_kwargs: dict(features_extractor_kwargs=dict(features_dim=128))
   exploration_fraction: 0.6
   exploration_final_eps: 0.1

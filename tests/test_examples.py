@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
     ("script", "options", "result"),
     [
         ("quick_start.py", ["--steps", 400], r"Mean score: \d"),
-        ("frozen_lake.py", ["--steps", 2400], r"Chance of success: 0\.\d+ \(the limit is 0\.744\)"),
+        ("frozen_lake.py", ["--steps", 2400], r"Probability of success: 0\.\d+ \(the limit is 0\.744\)"),
         ("tic_tac_toe.py", ["--steps", 400], r"Of 1000 games: \d+ won"),
         ("ms_pacman.py", ["--steps", 200, "--games", 1], r"Mean score: \d"),
     ],
@@ -28,4 +28,12 @@ def test_the_manuals_code_runs_and_its_links_lead_somewhere(page, tmp_path, monk
     text, names = page.read_text(encoding="utf-8"), {}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(re.sub(r"learn\([\d_]+", "learn(120", code), names)
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -25,7 +25,7 @@ SHORTEST_PATHS = {"FrozenLakeCropNoSlip-v0": 6}  # Any longer path counts as a f
 
 
 def final_scores(model: Any, env_id: str, settings: Path) -> list[float]:
-    """A lake's exact chance of success, or else the real score of each greedy game."""
+    """A lake's exact probability of success, or else the real score of each greedy game."""
     if env_id.startswith("FrozenLakeCrop"):
         return [success_probability(model, gym.make(env_id, max_episode_steps=SHORTEST_PATHS.get(env_id)))]
     recipe, statistics = get_saved_hyperparams(str(settings), norm_reward=False, test_mode=True)

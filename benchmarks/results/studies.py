@@ -47,7 +47,7 @@ SWITCHES = {
 
 STUDIES = {
     "atari": [
-        Run(MS_PACMAN, "DQNPlus", seeds=[1, 2, 3]),
+        Run(MS_PACMAN, "DQNPlus", seeds=[1, 2, 3, 8191]),
         Run(MS_PACMAN, "DQNPlus, not sticky", NOT_STICKY, [1]),
         Run(MS_PACMAN, "DQNPlus, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
         # SB3 gets the steps that fill an hour or more, and about 20 minutes.

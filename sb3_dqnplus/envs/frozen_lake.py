@@ -1,4 +1,4 @@
-"""Frozen Lake seen through a gray picture of the agent's surroundings."""
+"""Frozen Lake seen through a gray image of the agent's surroundings."""
 
 import os
 from functools import lru_cache
@@ -21,7 +21,7 @@ def _view_cache(*appearance: Any) -> dict[tuple[int, int | None], np.ndarray]:
 
 
 class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """Observe the agent's cell and its surroundings as a uint8 picture of shape (1, height, width).
+    """Observe the agent's cell and its surroundings as a uint8 image of shape (1, height, width).
 
     :param env: A Frozen Lake with any map, made with `render_mode="rgb_array"`.
     :param padding: Pixels to show on each side of the cell. Beyond the shore they are white.
@@ -60,10 +60,10 @@ class CropAroundAgent(gym.Wrapper, gym.utils.RecordConstructorArgs):
         lake = self.lake
         actual = getattr(lake, "s", None), getattr(lake, "lastaction", None)
         lake.s, lake.lastaction = cell, last_action
-        picture = lake.render()
+        image = lake.render()
         lake.s, lake.lastaction = actual
 
-        padded = np.pad(picture, [(self.padding,) * 2, (self.padding,) * 2, (0, 0)], constant_values=WHITE)
+        padded = np.pad(image, [(self.padding,) * 2, (self.padding,) * 2, (0, 0)], constant_values=WHITE)
         row, column = divmod(cell, lake.ncol)
         left, top = column * lake.cell_size[0], row * lake.cell_size[1]
         _, height, width = self._shape

@@ -1,4 +1,4 @@
-"""Ms. Pac-Man as one small gray picture, built from wrappers that each do one step."""
+"""Ms. Pac-Man as one small gray image, built from wrappers that each do one step."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -78,7 +78,7 @@ class Dilate(gym.ObservationWrapper, RecordConstructorArgs):
 
 
 class GrayMaze(gym.ObservationWrapper, RecordConstructorArgs):
-    """Cut off the score below the maze, and halve the rest to a gray picture of shape (1, 88, 80)."""
+    """Cut off the score below the maze, and halve the rest to a gray image of shape (1, 88, 80)."""
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from tqdm import tqdm
 
 from sb3_dqnplus.report import style
-from sb3_dqnplus.report.preprocessing import as_picture
+from sb3_dqnplus.report.preprocessing import as_image
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import split
 from sb3_dqnplus.vec_envs import visits
@@ -32,10 +32,10 @@ class Moment(NamedTuple):
     q_values: np.ndarray  # NaN where an action is illegal.
 
 
-def _fitted(picture: np.ndarray) -> Image.Image:
-    if picture.dtype != np.uint8:
-        picture = (255 * ((picture := picture.astype(float)) - picture.min()) / (np.ptp(picture) or 1)).astype(np.uint8)
-    image = Image.fromarray(picture).convert("RGB")
+def _fitted(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8:
+        pixels = (255 * ((pixels := pixels.astype(float)) - pixels.min()) / (np.ptp(pixels) or 1)).astype(np.uint8)
+    image = Image.fromarray(pixels).convert("RGB")
     scale = SIDE / max(image.size)
     size = (max(round(image.width * scale), 1), max(round(image.height * scale), 1))
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)
@@ -100,9 +100,9 @@ class _Painter:
             draw.text((left, 10), title, "black")
         if moment.screen is not None:
             frame.paste(moment.screen, (MARGIN, TOP))
-        pictures = [part for part in moment.observation.values() if part.ndim in (2, 3) and part.size > MOST_LINES]
-        if pictures:
-            frame.paste(ImageOps.expand(_fitted(as_picture(pictures[0])), 1, "gray"), (lefts[-3] - 1, TOP - 1))
+        images = [part for part in moment.observation.values() if part.ndim in (2, 3) and part.size > MOST_LINES]
+        if images:
+            frame.paste(ImageOps.expand(_fitted(as_image(images[0])), 1, "gray"), (lefts[-3] - 1, TOP - 1))
         else:
             draw.text((lefts[-3], TOP), "\n".join([*_numbers(moment.observation)][:14]), "black")
         self._paint_bars(draw, moment.q_values, lefts[-2])

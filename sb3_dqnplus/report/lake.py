@@ -41,9 +41,9 @@ def policy_maps(model: Any, env: gym.Env) -> Figure:
 def views(env: gym.Env) -> Figure:
     """What the agent sees on each cell."""
     lake, view = env.get_wrapper_attr("lake"), env.get_wrapper_attr("view")
-    pictures = [np.pad(view(cell)[0], 3) for cell in lake.P]
+    images = [np.pad(view(cell)[0], 3) for cell in lake.P]
     figure, (axes,) = style.new_figure(1, 1, 7)
-    sheet = np.block([pictures[row * lake.ncol : (row + 1) * lake.ncol] for row in range(lake.nrow)])
+    sheet = np.block([images[row * lake.ncol : (row + 1) * lake.ncol] for row in range(lake.nrow)])
     axes.imshow(sheet, "gray", vmin=0, vmax=255, extent=(-0.5, lake.ncol - 0.5, lake.nrow - 0.5, -0.5))
     axes.set(xlabel="Agent's column", ylabel="Agent's row", xticks=range(lake.ncol), yticks=range(lake.nrow))
     return figure

@@ -1,4 +1,4 @@
-"""Chooses the pictures that suit some runs and an agent, and writes them with a page that holds them all."""
+"""Chooses the figures that suit some runs and an agent, and writes them with a page that holds them all."""
 
 import base64
 import os
@@ -54,11 +54,11 @@ def _agent_sections(run: Run, model: Any, env: Any) -> Iterator[Section]:
     game = envs.unwrapped.envs[0]
     if game.has_wrapper_attr("lake") and game.observation_space == model.observation_space:
         yield _png("successes", "Reaching the gift", f"The training episodes of {run.name}.", curves.successes, run)
-        caption = "Both chances are exact, from the lake's transition table. Tied optimal moves are all shown."
+        caption = "Both probabilities are exact, from the lake's transition table. Tied optimal moves are all shown."
         yield _png("policy", "The policy on the map", caption, lake.policy_maps, model, game)
         yield _png("views", "The view from each cell", "All that the network is given.", lake.views, game)
     elif game.has_wrapper_attr("ale") and len(game.unwrapped.observation_space.shape or ()) > 1:
-        caption = "The same moment after each wrapper that changes the picture."
+        caption = "The same moment after each wrapper that changes the image."
         yield _png("preprocessing", "Preprocessing", caption, preprocessing_steps, game)
 
 
@@ -70,7 +70,7 @@ def write_report(
     settings: Mapping[str, str] | None = None,
     notes: Sequence[str] = (),
 ) -> Path:
-    """Write report.html and its pictures to `folder`, and return the page's path.
+    """Write report.html and its figures to `folder`, and return the page's path.
 
     :param model: The agent of the first run. It is shown playing `env`, which should not be its training env.
     :param settings: Text to show at the end, under each title.

@@ -1,4 +1,4 @@
-"""One moment of a game after each wrapper that changes its picture."""
+"""One moment of a game after each wrapper that changes its image."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from sb3_dqnplus.report import style
 N_STEPS = 60
 
 
-def as_picture(observation: np.ndarray) -> np.ndarray:
+def as_image(observation: np.ndarray) -> np.ndarray:
     """(height, width) or (height, width, 3), with stacked frames side by side in rows of two."""
     if observation.ndim == 2 or observation.shape[-1] == 3:
         return observation
@@ -58,8 +58,8 @@ def preprocessing_steps(env: gym.Env) -> Figure:
     ]
     figure, panels = style.new_figure(1, len(shown), 0.7 + min(11.5 / len(shown), 4))
     for axes, place in zip(panels, shown, strict=True):
-        picture = as_picture(latest[place])
-        axes.imshow(picture, "gray", vmin=0, vmax=255, interpolation="nearest")
+        image = as_image(latest[place])
+        axes.imshow(image, "gray", vmin=0, vmax=255, interpolation="nearest")
         axes.set_title(type(layers[place]).__name__ if place else "The game", fontsize="medium")
-        axes.set(anchor="N", xticks=[], yticks=[], xlabel=f"{picture.shape[0]} x {picture.shape[1]} pixels")
+        axes.set(anchor="N", xticks=[], yticks=[], xlabel=f"{image.shape[0]} x {image.shape[1]} pixels")
     return figure

@@ -1,4 +1,4 @@
-"""How every picture looks. Figures are made without pyplot, so they need no display and change no global setting."""
+"""How every figure looks. Figures are made without pyplot, so they need no display and change no global setting."""
 
 from typing import Any
 

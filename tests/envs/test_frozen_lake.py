@@ -79,7 +79,7 @@ def test_reports_success_and_draws_each_view_once(path, success):
     assert (reward, terminated, info["is_success"]) == (success, True, success)
 
 
-def test_the_exact_chance_of_a_policy_agrees_with_playing_it():
+def test_the_exact_probability_of_a_policy_agrees_with_playing_it():
     env = gym.make("FrozenLakeCrop-v0")
     plan = [LEFT, UP, UP, UP, LEFT, LEFT, LEFT, LEFT, UP, DOWN, LEFT, LEFT, LEFT, RIGHT, DOWN, LEFT]
     action_of = {

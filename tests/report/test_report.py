@@ -39,15 +39,15 @@ def lake_run(tmp_path_factory):
     return logs / "dqnplus" / "FrozenLakeCrop-v0_1"
 
 
-def test_the_page_holds_every_picture_and_shows_names_and_settings_as_text(lake_run, tmp_path):
+def test_the_page_holds_every_figure_and_shows_names_and_settings_as_text(lake_run, tmp_path):
     other = shutil.copytree(lake_run, tmp_path / HOSTILE)
     with (other / "FrozenLakeCrop-v0" / "config.yml").open("a") as config:
         config.write('  - - remark\n    - "</pre><script>$a^$"\n')
     main(["report", str(lake_run), str(other)])
     page = (lake_run / "report.html").read_text("utf-8")
-    pictures = {path.name for path in lake_run.iterdir() if path.suffix in (".png", ".gif")}
+    figures = {path.name for path in lake_run.iterdir() if path.suffix in (".png", ".gif")}
     names = ["learning", "training", "values", "successes", "policy", "views"]
-    assert pictures == {"episode.gif", *(f"{name}.png" for name in names)}
+    assert figures == {"episode.gif", *(f"{name}.png" for name in names)}
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 7
     assert "<b>" not in page
     assert "<script>" not in page

@@ -21,7 +21,7 @@ def manager(env_id, folder, algo="dqnplus", **kwargs):
 @pytest.mark.parametrize("entry", RECIPES)
 def test_every_recipe_trains(entry, tmp_path):
     if entry.startswith("LunarLander") and not importlib.util.find_spec("Box2D"):
-        pytest.skip("needs gymnasium[box2d]")
+        pytest.skip("needs Box2D")
     brief = {"n_envs": 2, "learning_starts": 60, "batch_size": 4}
     experiment = manager(STAND_INS.get(entry, entry), tmp_path, n_timesteps=70, hyperparams=brief)
     model, _ = experiment.setup_experiment()
