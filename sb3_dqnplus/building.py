@@ -111,7 +111,22 @@ def make_policy(model: Any, config: NetworkConfig) -> DQNPolicy:
         lr_schedule(1)
     except MissingCodeError:  # The saved optimizer has a rate, and the model can act without any.
         lr_schedule = ConstantSchedule(0.0)
-    return model.policy_class(model.observation_space, model.action_space, lr_schedule, **kwargs)
+    policy = model.policy_class(model.observation_space, model.action_space, lr_schedule, **kwargs)
+    if isinstance(policy, DQNPlusPolicy) and not model.num_timesteps:  # A trained network stands as it is.
+        _require_design(policy)
+    return policy
+
+
+def _require_design(policy: DQNPlusPolicy) -> None:
+    """A `make_q_net` written for SB3 would drop our settings. A network that is not ours is dueling if it likes."""
+    wanted = policy.design
+    built = getattr(policy.q_net, "design", NetworkConfig(dueling=wanted.dueling))
+    for name in SB3_NETWORK:
+        if getattr(built, name) != getattr(wanted, name):
+            raise ValueError(
+                f"{type(policy).__name__}.make_q_net ignores `{name}={getattr(wanted, name)!r}`. "
+                "It must build a QNetworkPlus, or a subclass of it, with `design=self.design`."
+            )
 
 
 def _network_arguments(model: Any, config: NetworkConfig) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """DQNPlus: joins an actor, a replay and a learner behind the interface of SB3's DQN."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
@@ -61,7 +62,8 @@ class DQNPlus(DQN):
 
     It learns the value Q(s, a) of each discrete action by regression on replayed transitions, towards
     `r_0 + gamma r_1 + ... + gamma^n Q_target(s_n, argmax_a Q(s_n, a))`. It takes all of SB3's `DQN` arguments, in the
-    same order. Every setting is also an attribute, which can be changed at any time unless it shapes the network.
+    same order. Settings are also attributes. Assigning one takes effect at once, except for those that build the
+    network or the buffer.
 
     ```
     model = DQNPlus("MlpPolicy", "CartPole-v1").learn(100_000)
@@ -336,6 +338,8 @@ class DQNPlus(DQN):
             self._replay  # noqa: B018  (A new buffer's own choices come first, so that this one overrides them.)
         previous = getattr(config, name)
         config.update(**{name: value})
+        if name == "learning_rate":
+            self._setup_lr_schedule()
         if name in EPSILON_SETTINGS:
             self._default_schedule = building.epsilon_schedule(self._settings.training)
         if name in ("exploration_initial_eps", "per_beta") and getattr(config, name) != previous:
@@ -530,7 +534,10 @@ class DQNPlus(DQN):
     def _update_exploration_rate(self) -> None:
         epsilon, n_steps = self._progress.epsilon, self.exploration_steps
         share = min(epsilon.n_steps(self.num_timesteps) / n_steps, 1.0) if n_steps else epsilon.share
-        self.exploration_rate = self.exploration_schedule(1 - share)
+        rate = self.exploration_schedule(1 - share)
+        if rate is None or not 0 <= rate < math.inf:
+            raise ValueError(f"`exploration_schedule` must return a finite number of at least 0, not {rate!r}.")
+        self.exploration_rate = rate
 
     @property
     def exploration_schedule(self) -> Schedule:

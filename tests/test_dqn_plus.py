@@ -195,3 +195,9 @@ def test_switches_changed_after_construction_take_effect():
     logged = model.logger.name_to_value
     assert logged["train/loss"] == pytest.approx(logged["train/td_error"] - 0.5)
     assert flat(batch.discounts) == pytest.approx([0.01] * 8)
+
+
+def test_an_assigned_learning_rate_takes_effect():
+    model = small_model(Counter()).learn(20)
+    model.learning_rate = "1e-5"
+    assert model.learn(20).policy.optimizer.param_groups[0]["lr"] == 1e-5

@@ -1,11 +1,24 @@
 """A user's own head, sampler, exploration, loss and schedule are what runs, wherever the model goes."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch as th
 from sb3_contrib.common.wrappers import ActionMasker
 
-from sb3_dqnplus import Boltzmann, Distribution, DQNPlus, Exploration, Head, LossOutput, Sampler
+from sb3_dqnplus import (
+    Boltzmann,
+    Distribution,
+    DQNPlus,
+    Exploration,
+    GreedySampler,
+    Head,
+    LossOutput,
+    ProportionalSampler,
+    RankSampler,
+    Sampler,
+)
 from tests.toys import VECTOR, Counter, Noise, assert_same_weights, everything, flat, small_model, stop_at
 
 
@@ -102,6 +115,32 @@ def test_classes_made_in_a_function_resume_too(tmp_path):
     assert_same_weights(DQNPlus.resume(tmp_path, Counter(7), device="cpu"), small_model(Counter(7), **own).learn(60))
 
 
+@pytest.mark.parametrize("base", [ProportionalSampler, RankSampler, GreedySampler])
+def test_a_subclass_of_a_priority_sampler_resumes_with_a_tree_of_several_levels(base, tmp_path):
+    own = {"prioritized": type("Own", (base,), {}), "buffer_size": 2000}
+    small_model(Counter(7), checkpoint_dir=tmp_path, **own).learn(100, stop_at(31))
+    assert_same_weights(DQNPlus.resume(tmp_path, Counter(7), device="cpu"), small_model(Counter(7), **own).learn(100))
+
+
+def test_a_new_alpha_leaves_an_own_sampler_its_state():
+    model = small_model(Counter(), prioritized=InTurn).learn(40)
+    model.per_alpha = 0.1
+    assert model.replay_buffer.sampler.n_drawn == 48
+
+
+def test_code_that_can_no_longer_be_imported_is_named_with_the_way_out(tmp_path, monkeypatch):
+    small_model(Counter(), loss=absolute_error).save(tmp_path / "model")
+    monkeypatch.setitem(sys.modules, __name__, None)
+    with pytest.raises(ValueError, match=r"custom_objects=\{'loss'"):
+        DQNPlus.load(tmp_path / "model")
+    assert DQNPlus.load(tmp_path / "model", custom_objects={"loss": "mse"}).loss == "mse"
+
+
+def test_an_extra_loss_may_be_a_plain_zero():
+    model = small_model(Counter(), extra_loss=lambda *_: 0).learn(20)
+    assert model.logger.name_to_value["train/extra_loss"] == 0
+
+
 def test_an_own_head_learns_the_values():
     model = small_model(Counter(length=3, reward=2), head=Ensemble, gamma=0, learning_rate=0.01).learn(600)
     returns, _ = model.return_distribution([1.0])
@@ -161,16 +200,24 @@ class Illegal(Exploration):
         return np.full(decision.size, 2)
 
 
-class OutOfRange(Sampler):
-    def draw(self, count, beta):
-        return np.full(count, self.size), np.ones(count)
+def subclass(base, **methods):
+    return type("Own", (base,), methods)
 
 
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
         ({"exploration": Illegal}, "Illegal.choose must return 1 legal choices"),
-        ({"prioritized": OutOfRange}, "must be from 0 to 19"),
+        *(
+            (
+                {"prioritized": subclass(Sampler, draw=lambda *_, drawn=drawn: drawn)},
+                "Own.draw must return .* from 0 to 19",
+            )
+            for drawn in [([20], [1]), ([0.5], [1]), ([0], [np.nan]), ([0], None), np.arange(8), np.arange(2)]
+        ),
+        ({"prioritized": subclass(ProportionalSampler, masses=lambda _, priorities: -priorities)}, "Own.masses must"),
+        ({"head": subclass(Head, loss=lambda _, outputs, *__: outputs)}, "Own.loss must return a LossOutput"),
+        ({"exploration_schedule": lambda _: np.nan}, "`exploration_schedule` must return"),
         ({"loss": th.nn.functional.mse_loss}, "one loss for each of 8 transitions"),
         ({"loss": absolute_error, "head": "quantile"}, "QuantileHead has a loss of its own"),
         ({"exploration": dict}, "must derive from sb3_dqnplus.Exploration"),

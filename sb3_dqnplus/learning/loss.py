@@ -83,7 +83,8 @@ class TDLoss:
             # What each bootstrap cuts off adds up over the horizon.
             means["cut_off"] = (output.cut_off / (1 - discounts).clamp(min=0.01)).mean()
         if self._config.extra_loss is not None:
-            means["extra_loss"] = self._config.extra_loss(online, batch, prediction.q_values()).mean()
+            extra_losses = self._config.extra_loss(online, batch, prediction.q_values())
+            means["extra_loss"] = th.as_tensor(extra_losses).to(q_values).mean()
             means["loss"] = means["loss"] + means["extra_loss"]
         return means, td_errors if output.priorities is None else output.priorities
 
@@ -91,6 +92,8 @@ class TDLoss:
         head, outputs, offsets = taken
         own_targets = targets if offsets is None else targets._replace(returns=targets.returns - offsets.detach())
         output = head.loss(outputs, own_targets, fractions, self._elementwise)
+        if not isinstance(output, LossOutput):
+            raise ValueError(f"{type(head).__name__}.loss must return a LossOutput, not a {type(output).__name__}.")
         if output.losses.numel() != len(outputs):
             source = "`loss`" if callable(self._config.loss) else f"{type(head).__name__}.loss"
             raise ValueError(

@@ -19,7 +19,7 @@ from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.formats import migrations
 from sb3_dqnplus.formats.pickles import Portable
 from sb3_dqnplus.replay import n_step
-from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, make_sampler
+from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sampler
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
 from sb3_dqnplus.replay.streams import Streams, contents
 from sb3_dqnplus.spaces.actions import ActionCodec
@@ -128,8 +128,11 @@ class ReplayBufferPlus(ReplayBuffer):
     def sampler(self) -> Sampler:
         """The one that `prioritized` names. Assign another, and it stays until `prioritized` changes."""
         if self._sampler_settings != (self.config.prioritized, self.config.per_alpha):
-            is_kept = self._is_sampler_assigned and self._sampler_settings[0] == self.config.prioritized
+            is_assigned, is_same = self._is_sampler_assigned, self._sampler_settings[0] == self.config.prioritized
+            # A user's sampler may hold more than its state dict.
+            is_kept = is_same and (is_assigned or callable(self.config.prioritized))
             self._replace_sampler(self._sampler if is_kept else None, self._sampler.state_dict())
+            self._is_sampler_assigned = is_same and is_assigned
         self._sampler.config = self.config
         return self._sampler
 
@@ -238,9 +241,8 @@ class ReplayBufferPlus(ReplayBuffer):
             raise ValueError("Cannot sample from an empty replay buffer.")
         sampler = self.sampler
         with np.errstate(under="ignore"):
-            slots, weights = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
-            if type(sampler) not in SAMPLERS.values():
-                slots, weights = self._checked_slots(np.asarray(slots)), np.asarray(weights).reshape(len(slots))
+            drawn = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
+            slots, weights = drawn if type(sampler) in SAMPLERS.values() else checked_draw(sampler, drawn)
             return self._batch(slots, weights, env, self.config.n_steps)
 
     def transitions(

@@ -1,5 +1,6 @@
 """Ways to choose slots of a ring buffer. A sampler knows priorities and nothing else about a transition."""
 
+from contextlib import suppress
 from typing import Any, override
 
 import numpy as np
@@ -93,7 +94,10 @@ class PrioritySampler(Sampler):
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray | float) -> None:
         self._priorities[slots] = priorities
-        self.tree.set(slots, np.maximum(self.masses(self._priorities[slots].astype(np.float64)), LEAST_MASS))
+        masses = self.masses(self._priorities[slots].astype(np.float64))
+        if type(self) not in SAMPLERS.values() and not _are_amounts(masses):
+            raise ValueError(f"{type(self).__name__}.masses must return finite numbers of at least 0.")
+        self.tree.set(slots, np.maximum(masses, LEAST_MASS))
 
     def masses(self, priorities: np.ndarray) -> np.ndarray:
         """What the tree holds for these priorities."""
@@ -192,6 +196,23 @@ SAMPLERS: dict[Any, type[Sampler]] = {
     "rank": RankSampler,
     "greedy": GreedySampler,
 }
+
+
+def _are_amounts(values: np.ndarray) -> bool:
+    return bool(np.all(np.isfinite(values) & (values >= 0)))
+
+
+def checked_draw(sampler: Sampler, drawn: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The slots and weights that a user's `sampler` has `drawn`."""
+    with suppress(TypeError, ValueError):
+        slots, weights = map(np.asarray, drawn)
+        weights = weights.reshape(len(slots))
+        if slots.dtype.kind in "iu" and 0 <= slots.min() <= slots.max() < sampler.size and _are_amounts(weights):
+            return slots, weights
+    raise ValueError(
+        f"{type(sampler).__name__}.draw must return two arrays of one length: slots, which must be from 0 to "
+        f"{sampler.size - 1}, and their weights, which must be finite and at least 0."
+    )
 
 
 def make_sampler(capacity: int, rng: np.random.Generator, config: ReplayConfig) -> Sampler:

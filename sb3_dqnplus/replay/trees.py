@@ -17,11 +17,17 @@ class Tree:
         width, depth = capacity, 0
         while width > WIDEST_TOP:
             width, depth = -(-width // FAN_OUT), depth + 1
+        self.__setstate__(([np.zeros(width * FAN_OUT**height) for height in range(depth, -1, -1)], []))
+
+    def __getstate__(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Pickle would turn the views between levels into copies."""
+        return self._levels, self._changed
+
+    def __setstate__(self, state: tuple[list[np.ndarray], list[np.ndarray]]) -> None:
         # From the leaves up. Row i of a level's `families` holds the children of node i of the next level.
-        self._levels = [np.zeros(width * FAN_OUT**height) for height in range(depth, -1, -1)]
+        self._levels, self._changed = state
         self.leaves, self._top = self._levels[0], self._levels[-1]
         self._links = [(children.reshape(-1, FAN_OUT), parents) for children, parents in pairwise(self._levels)]
-        self._changed: list[np.ndarray] = []
 
     def set(self, slots: np.ndarray, values: np.ndarray | float) -> None:
         """Write leaves. Their parents catch up before the next search, for several writes at once."""

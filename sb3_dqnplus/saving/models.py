@@ -96,6 +96,11 @@ def _decoded(saved: dict[str, Any], skipped: set[str], python: str | None, defau
         if name not in skipped:
             try:
                 attributes[name] = pickles.loads(base64.b64decode(value[":serialized:"]), python, name)
+            except ImportError as error:
+                raise files.CannotLoadError(
+                    f"its `{name}` needs code that cannot be imported ({error}). Run from a folder where it can be, "
+                    f"or pass `custom_objects={{{name!r}: ...}}`."
+                ) from error
             except (RuntimeError, TypeError, AttributeError) as error:  # SB3 carries on after these.
                 message = f"Could not deserialize object {name}. Pass `custom_objects` to replace it. Cause: {error}"
                 warnings.warn(message, stacklevel=4)

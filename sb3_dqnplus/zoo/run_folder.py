@@ -74,7 +74,7 @@ class RunFolder:
             raise FileNotFoundError(f"{self.path} holds no saved model yet.")
         self.register_envs()
         # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
-        paths = [path for path in saved if path in (final, self.checkpoint)] or [max(saved, key=os.path.getmtime)]
+        paths = [path for path in (final, self.checkpoint) if path in saved] or [max(saved, key=os.path.getmtime)]
         return max(((path, DQNPlus.load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
 
     def make_env(self, model: DQNPlus) -> VecEnv:

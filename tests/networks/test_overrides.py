@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
 from sb3_dqnplus import DQNPlus, DQNPlusPolicy, QNetworkPlus
@@ -74,6 +75,20 @@ def test_a_policys_own_rule_chooses_among_the_legal_actions():
     worst, middle, _ = model.q_values([1.0]).argsort()
     assert model.predict([1.0], deterministic=True, action_masks=[1, 1, 1])[0] == worst
     assert model.predict([1.0], deterministic=True, action_masks=np.arange(3) != worst)[0] == middle
+
+
+@pytest.mark.parametrize(
+    ("network", "setting"),
+    [(QNetworkPlus, {"dueling": False}), (QNetwork, {"noisy": True}), (QNetwork, {"head": "quantile"})],
+)
+def test_a_make_q_net_that_drops_a_setting_is_refused(network, setting):
+    class AsInSB3(DQNPlusPolicy):
+        def make_q_net(self):
+            return network(**self._update_features_extractor(self.net_args))
+
+    assert small_model(Counter(), AsInSB3).learn(20)._n_updates == 1
+    with pytest.raises(ValueError, match=r"AsInSB3\.make_q_net ignores .*design=self\.design"):
+        small_model(Counter(), AsInSB3, **setting)
 
 
 def test_the_networks_design_cannot_be_assigned(tmp_path):

@@ -84,6 +84,11 @@ def test_resume_does_not_take_the_checkpoint_of_a_later_run():
         main(["resume", "logs/dqnplus/CartPole-v1_1"])
 
 
+def test_the_final_model_is_preferred_to_a_checkpoint_of_the_same_step():
+    zoo("--env CartPole-v1 -n 8 -params checkpoint_interval:4")
+    assert RunFolder("logs/dqnplus/CartPole-v1_1").latest_model()[0].name == "CartPole-v1.zip"
+
+
 def test_resume_says_what_is_missing(tmp_path):
     zoo("--env CartPole-v1 -n 8")
     for folder, message in [
