@@ -96,6 +96,7 @@ TRAINING = {
 TRICKS = {
     "tape": ("CartPole", partial(steps_per_second, "on", "cartpole")),
     "adam_kernel": ("CartPole", partial(steps_per_second, "on", "cartpole")),
+    "copies": ("CartPole with 8 envs", partial(steps_per_second, "on", "cartpole", n_envs=8)),
     "fused_adam": ("Atari", partial(steps_per_second, "on", "atari")),
     "channels_last": ("Atari", partial(steps_per_second, "on", "atari")),
     "bf16": ("Atari", partial(steps_per_second, "on", "atari")),

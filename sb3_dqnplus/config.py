@@ -39,6 +39,7 @@ TRICKS = (
     "fused_adam",
     "adam_kernel",
     "heap",
+    "copies",
     "threads",
     "device",
 )

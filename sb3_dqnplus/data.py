@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_dqnplus.spaces.observations import Observations, join, split
+from sb3_dqnplus.spaces.observations import Observations, join
 
 type Columns = dict[tuple[str, str | None], th.Tensor]
 
@@ -62,13 +62,13 @@ class Batch(_BatchFields):
 
     def columns(self) -> Columns:
         """Every tensor, by its column's name and, within a Dict observation, its key."""
-        wholes = {name: getattr(self, name) for name in _TENSOR_NAMES}
-        return {
-            (name, key): part
-            for name, whole in wholes.items()
-            if whole is not None
-            for key, part in split(whole).items()
-        }
+        columns: Columns = {}
+        for name, whole in zip(_TENSOR_NAMES, (*self[:-1], self.masks, self.next_masks), strict=True):
+            if isinstance(whole, dict):
+                columns |= {(name, key): part for key, part in whole.items()}
+            elif whole is not None:
+                columns[name, None] = whole
+        return columns
 
     def with_columns(self, columns: Columns) -> Self:
         """The inverse of `columns`."""

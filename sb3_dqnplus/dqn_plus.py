@@ -52,6 +52,7 @@ from sb3_dqnplus.spaces.observations import Observations
 from sb3_dqnplus.training import loop
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
+from sb3_dqnplus.vec_envs.endings import Stepper
 
 EPSILON_SETTINGS = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps", "exploration_steps")
 
@@ -161,6 +162,7 @@ class DQNPlus(DQN):
 
     _settings: Settings = None  # type: ignore[assignment]  # Until the model is set up.
     _masks: np.ndarray | None = None  # Of the training envs, now.
+    _stepper: Stepper | None = None
     _is_collecting = False
     _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
     _checkpoints: CheckpointFolder | None = None
@@ -311,7 +313,8 @@ class DQNPlus(DQN):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_wired_policy": None}  # A pickled actor takes a cut-down copy of the policy.
+        # A pickled actor takes a cut-down copy of the policy.
+        return vars(self) | {"_wired_policy": None, "_stepper": None}
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -532,7 +535,7 @@ class DQNPlus(DQN):
         self._update_exploration_rate()
 
     def _update_exploration_rate(self) -> None:
-        epsilon, n_steps = self._progress.epsilon, self.exploration_steps
+        epsilon, n_steps = self._progress.epsilon, self._settings.training.exploration_steps
         share = min(epsilon.n_steps(self.num_timesteps) / n_steps, 1.0) if n_steps else epsilon.share
         rate = self.exploration_schedule(1 - share)
         if rate is None or not 0 <= rate < math.inf:
@@ -551,7 +554,8 @@ class DQNPlus(DQN):
     @property
     def beta(self) -> float:
         """The current exponent of the importance weights."""
-        return self.per_beta + (1 - self.per_beta) * self._progress.beta.share
+        first = self.per_beta
+        return first + (1 - first) * self._progress.beta.share
 
     @override
     def _on_step(self) -> None:
@@ -591,7 +595,7 @@ class DQNPlus(DQN):
 
     @override
     def _excluded_save_params(self) -> list[str]:
-        parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_wired_policy"]
+        parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_stepper", "_wired_policy"]
         rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
         of_this_run = ["checkpoint_dir", "checkpoint_interval", "_checkpoints", "_masks", "_owes_seeding"]

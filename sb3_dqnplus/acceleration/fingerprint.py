@@ -27,7 +27,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _hooks_of = attrgetter(*HOOKS)
 _weight_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _address = attrgetter("requires_grad"), th.Tensor.data_ptr
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -46,39 +46,55 @@ def have_hooks(weights: list[Any]) -> bool:
     return any(chain.from_iterable(map(_weight_hooks, weights)))
 
 
-class Fingerprint:
-    """Of the network `name` of `policy`. Its check takes microseconds, so it can run before every use."""
+def _shapes_the_result(name: str, value: Any) -> bool:
+    """Of a plain module's attribute. Deleting a layer gives its container a new dict of `_modules`."""
+    is_setting = not name.startswith("_") and name not in ("training", "in_features", "out_features")
+    return is_setting or (name == "_modules" and bool(value))
 
-    def __init__(self, policy: nn.Module, name: str) -> None:
+
+def _columns(places: list[tuple[dict, str]]) -> tuple[list[dict], list[str]]:
+    return [owner for owner, _ in places], [name for _, name in places]
+
+
+class Fingerprint:
+    """Of the network `name` of `policy`. Its check takes microseconds, so it can run before every use.
+
+    :param is_trained: Whether gradients matter too, and not just values.
+    """
+
+    def __init__(self, policy: nn.Module, name: str, is_trained: bool) -> None:
         network = getattr(policy, name)
         modules = list(network.modules())
         self.weights, self.buffers = list(network.parameters()), list(network.buffers())
         self.is_plain = is_plain(network)
         self.may_be_random = not self.is_plain or any(type(module) in RANDOM_MODULES for module in modules)
+        self._is_trained = is_trained
 
-        self._hooks = [*chain.from_iterable(map(_hooks_of, modules)), *GLOBAL_HOOKS]
-        self._had_hooks = any(self._hooks)
-        # Modules compare by identity. Unknown code may write to its attributes at every call, so those go unwatched.
-        known = [module for module in modules if type(module) in PLAIN_MODULES and not self._had_hooks]
-        self._attributes: list[dict] = [policy._modules, *(module._modules for module in modules if module._modules)]
-        self._attributes += map(vars, known)
-        self._attributes_then = list(map(dict, self._attributes))
-        # Tensors do not compare by identity. Holding them keeps their ids from being reused.
-        self._tensors = [kind.values() for module in modules for kind in (module._parameters, module._buffers) if kind]
-        self._identities_then = self._identities()
+        hooks = [*chain.from_iterable(map(_hooks_of, modules)), *GLOBAL_HOOKS]
+        # Unknown code may write to its attributes at every call, so those go unwatched.
+        namespaces = [vars(module) for module in modules if type(module) in PLAIN_MODULES and not any(hooks)]
+        children = [module._modules for module in modules if module._modules]
+        tensors = [kind for module in modules for kind in (module._parameters, module._buffers) if kind]
+        # A new attribute may override a method.
+        self._hooks, self._sized = hooks, namespaces + children + tensors
+        self._attributes = _columns(
+            [(policy._modules, name)]
+            + [(each, key) for each in namespaces for key in each if _shapes_the_result(key, each[key])]
+            + [(each, key) for each in children for key in each]
+            + [(each, key) for each in tensors for key in each if each[key] is None]
+        )
+        # Tensors do not compare by identity. Holding them keeps their ids and addresses from being reused.
+        self._tensors = _columns([(each, key) for each in tensors for key in each if each[key] is not None])
+        self._then = self._now()
 
-    def _identities(self) -> list[int]:
-        return [
-            *map(id, chain.from_iterable(self._tensors)),
-            *map(th.Tensor.data_ptr, self.weights),
-            *map(th.Tensor.data_ptr, self.buffers),
-            *map(_requires_grad, self.weights),
-        ]
+    def _now(self) -> list[Any]:
+        tensors = [*map(dict.get, *self._tensors)]
+        now = [any(self._hooks), *map(len, self._sized), *map(dict.get, *self._attributes), *map(_address, tensors)]
+        return [*now, *map(id, tensors), *map(_requires_grad, tensors)] if self._is_trained else now
 
     def is_current(self) -> bool:
         """False once anything has been replaced, frozen or hooked. Writing to a tensor in place changes nothing."""
         try:
-            is_same = self._attributes == self._attributes_then
-        except RuntimeError, ValueError:  # An attribute has become another array.
+            return self._now() == self._then
+        except RuntimeError, ValueError, TypeError:  # An attribute has become an array, or a tensor has gone.
             return False
-        return is_same and self._identities() == self._identities_then and any(self._hooks) == self._had_hooks

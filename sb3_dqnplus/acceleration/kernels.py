@@ -18,11 +18,31 @@ type Calls = list[Callable[[], Any]]
 # Products of larger matrices are worth torch's threads.
 LARGEST_NUMPY_MATRIX = 256 * 256
 MOST_BLOCKS = 8
+SHORTEST_ROW = 6
 UNREDUCED = 0
 
 
+def _spread(operand: Any, shape: tuple[int, ...]) -> Any:
+    if np.size(operand) == 1:
+        return operand.squeeze() if isinstance(operand, np.ndarray) else operand
+    return (operand if operand.shape == shape else np.broadcast_to(operand, shape)).squeeze()
+
+
+def _call(function: np.ufunc, out: np.ndarray, *operands: Any) -> Callable[[], Any]:
+    """NumPy starts fastest on arrays of one shape with no spare axes, and runs fastest along a long last axis."""
+    spread = [_spread(each, out.shape) for each in operands]
+    out = out.squeeze()
+    if (
+        out.ndim == 2
+        and out.shape[1] <= SHORTEST_ROW
+        and not all(each.flags.c_contiguous for each in spread if np.ndim(each))
+    ):
+        return partial(function, *(each.T if np.ndim(each) else each for each in spread), out=out.T, order="C")
+    return partial(function, *spread, out=out)
+
+
 def _elementwise(function: np.ufunc) -> Callable[..., Calls]:
-    return lambda out, *operands: [partial(function, *operands, out)]
+    return lambda out, *operands: [_call(function, out, *operands)]
 
 
 def _fill(value: int) -> Callable[..., Calls]:
@@ -51,7 +71,7 @@ def _sum(out: np.ndarray, values: np.ndarray, axes: list[int] | None = None, kee
 
 
 def _mean(out: np.ndarray, values: np.ndarray, *how: Any) -> Calls:
-    return [*_sum(out, values, *how), partial(np.divide, out, np.array(values.size / out.size, out.dtype), out)]
+    return [*_sum(out, values, *how), _call(np.divide, out, out, np.array(values.size / out.size, out.dtype))]
 
 
 def _places(index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
@@ -97,6 +117,24 @@ def _huber_backward(
     return [*_huber_slope(out, values, targets), partial(np.multiply, out, gradient, out)]
 
 
+def _mse(out: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int = 1) -> Calls | None:
+    if reduction != UNREDUCED:
+        return None
+    return [_call(np.subtract, out, values, targets), _call(np.square, out, out)]
+
+
+def _mse_backward(
+    out: np.ndarray, gradient: np.ndarray, values: np.ndarray, targets: np.ndarray, reduction: int
+) -> Calls | None:
+    if reduction != UNREDUCED:
+        return None
+    return [
+        _call(np.subtract, out, values, targets),
+        _call(np.add, out, out, out),
+        _call(np.multiply, out, out, gradient),
+    ]
+
+
 def _cat(out: np.ndarray, parts: list[np.ndarray], axis: int = 0) -> Calls:
     return [partial(np.concatenate, parts, axis, out)]
 
@@ -117,7 +155,7 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
         partial(np.multiply, out, gradient, out),
     ],
     aten.mm.default: _mm,
-    aten.addmm.default: lambda out, bias, left, right: [*_mm(out, left, right), partial(np.add, out, bias, out)],
+    aten.addmm.default: lambda out, bias, left, right: [*_mm(out, left, right), _call(np.add, out, out, bias)],
     aten.sum.dim_IntList: _sum,
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
@@ -126,6 +164,8 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.sum.default: _sum,
     aten.smooth_l1_loss.default: _huber,
     aten.smooth_l1_loss_backward.default: _huber_backward,
+    aten.mse_loss.default: _mse,
+    aten.mse_loss_backward.default: _mse_backward,
     aten.gather.default: _gather,
     aten.scatter_add.default: _scatter_add,
     aten.cat.default: _cat,

@@ -52,7 +52,7 @@ class FastNetworks:
         policy.set_training_mode(False)
         self._policy, self._settings, self._key = policy, dict(vars(config)), key
         q_nets = [getattr(policy, name) for name in names]
-        self.fingerprints = [Fingerprint(policy, name) for name in names]
+        self.fingerprints = [Fingerprint(policy, name, name == "q_net" and len(names) > 1) for name in names]
         self.has_images = has_image_layers(q_nets[0])
         self.is_plain = all(each.is_plain for each in self.fingerprints)
         kinds = {(weight.device.type, weight.dtype) for each in self.fingerprints for weight in each.weights}
@@ -77,10 +77,10 @@ class FastNetworks:
     def is_current(self, policy: DQNPolicy, config: AccelerationConfig, key: Hashable = None) -> bool:
         if policy is not self._policy or key != self._key or vars(config) != self._settings:
             return False
-        if all(map(Fingerprint.is_current, self.fingerprints)):
-            return True
-        policy.set_training_mode(False)  # The mode is all that may have changed.
-        return all(map(Fingerprint.is_current, self.fingerprints))
+        for fingerprint in self.fingerprints:  # noqa: SIM110  (It runs at every step, and a loop is the fastest.)
+            if not fingerprint.is_current():
+                return False
+        return True
 
     def prepare(self, observations: Any, bf16: bool = False) -> Any:
         """What to give any of the networks in place of `observations`."""

@@ -3,8 +3,10 @@
 For a small MLP, torch's dispatch and autograd cost many times the arithmetic. Nothing here knows about DQN.
 """
 
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import copy_context
+from operator import attrgetter, call
 from typing import Any, override
 
 import numpy as np
@@ -16,6 +18,7 @@ from sb3_dqnplus.acceleration.cuda_graph import CudaGraph
 from sb3_dqnplus.acceleration.kernels import calls_for
 
 MOST_TAPES = 32
+_layout = attrgetter("shape", "dtype")
 
 type Arrays = dict[Any, np.ndarray]
 
@@ -49,7 +52,7 @@ class Tape:
             tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
             with _Listener() as listener:
                 self._outputs = function(tensors)
-            self._calls = [call for operation in listener.heard for call in calls_for(*operation)]
+            self._calls = [each for operation in listener.heard for each in calls_for(*operation)]
         with np.errstate(all="ignore"):  # As in torch, whatever the user has asked of NumPy.
             self._context = copy_context()
 
@@ -57,12 +60,8 @@ class Tape:
         """What the function returns for `arrays`, valid until the next call. Any spare rows keep their old values."""
         for recorded, array in zip(self._inputs, arrays.values(), strict=True):
             recorded[: len(array)] = array
-        self._context.run(self._call_all)
+        self._context.run(deque, map(call, self._calls), 0)  # A loop that keeps no results.
         return self._outputs
-
-    def _call_all(self) -> None:
-        for call in self._calls:
-            call()
 
 
 class Tapes:
@@ -71,14 +70,18 @@ class Tapes:
     def __init__(self, on_cuda: bool) -> None:
         self._record: Any = CudaGraph if on_cuda else Tape
         self._tapes: dict[tuple, Any] = {}
+        self._last: tuple[Any, Any] = None, None
 
     def find(
         self, function: Callable[[Any], Any], arrays: dict[Any, Any], n_rows: int | None = None, mode: Hashable = None
     ) -> Any:
         """The tape for such inputs, or None if there is no room for another. Each `mode` may do other operations."""
+        if (asked := (mode, n_rows, *arrays, *map(_layout, arrays.values()))) == self._last[0]:
+            return self._last[1]
         first_axis = 0 if n_rows is None else 1
         signature = (mode, n_rows, *[(name, array.shape[first_axis:], array.dtype) for name, array in arrays.items()])
         if (tape := self._tapes.get(signature)) is None and len(self._tapes) < MOST_TAPES:
             # Even the first result is played back, so that rounding does not depend on when a tape was recorded.
             tape = self._tapes[signature] = self._record(function, arrays, n_rows)
+        self._last = asked, tape
         return tape

@@ -40,6 +40,7 @@ class FastUpdate(FastNetworks):
     ) -> None:
         super().__init__(policy, ["q_net", "q_net_target"], config, key)
         self.online, self.target = self.fingerprints
+        self._target_and_online = [[weight.detach() for weight in each.weights] for each in (self.target, self.online)]
         self.may_be_random = self.online.may_be_random or not is_loss_plain
         self.step_optimizer = OptimizerStep(config)
 
@@ -59,6 +60,10 @@ class FastUpdate(FastNetworks):
         # Within this, autocast lowers each weight once. The pass that needs gradients must be the first.
         with th.autocast(self._device_type, enabled=False) if self._bf16 else nullcontext():
             return self._loss(batch, partial(self.prepare, bf16=self._bf16))
+
+    def move_target(self, share: float) -> None:
+        """Mix `share` of each online weight into the target's, all in one call."""
+        th._foreach_lerp_(*self._target_and_online, share)
 
     def run[T](self, differentiate: Callable[[Batch], T], batch: Batch) -> T:
         """`differentiate(batch)`, whose results are valid until the next call."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,8 @@ class Actor:
             choices = self._greedy_choices(rows, masks, own_rule)
         else:
             rng = self.rng if is_training else self.evaluation_rng
+            q_values = partial(self._legal_q_values, rows, masks)
+            greedy_choices = partial(self._greedy_choices, rows, masks, own_rule)
             decision = Decision(
                 join(rows.parts),
                 rows.size,
@@ -108,8 +111,8 @@ class Actor:
                 episode_starts,
                 1.0 if is_warm_up or exploration_rate is None else exploration_rate,
                 is_training,
-                lambda: self._with_noise(rng, False, self._legal_q_values, rows, masks),
-                lambda: self._with_noise(rng, has_own_rule, self._greedy_choices, rows, masks, own_rule),
+                partial(self._with_noise, rng, q_values) if self._is_noisy else q_values,
+                partial(self._with_noise, rng, greedy_choices) if self._is_noisy or has_own_rule else greedy_choices,
             )
             choices = self._explore(WARM_UP if is_warm_up else self.exploration, decision, rng)
         actions = self._codec.to_actions(choices)
@@ -124,11 +127,9 @@ class Actor:
             return self._q_function.own_choices(own_rule, rows, masks)
         return self._legal_q_values(rows, masks).argmax(axis=1)
 
-    def _with_noise(self, rng: np.random.Generator, is_random: bool, function: Callable[..., Any], *args: Any) -> Any:
-        if not (self._is_noisy or is_random):
-            return function(*args)
+    def _with_noise(self, rng: np.random.Generator, function: Callable[[], np.ndarray]) -> np.ndarray:
         with noise_on(each_row=True), generators.torch_seeded_by(rng, self.policy.device):
-            return function(*args)
+            return function()
 
     def _explore(self, exploration: Exploration, decision: Decision, rng: np.random.Generator) -> np.ndarray:
         choices = exploration.choose(decision, rng)

@@ -52,7 +52,7 @@ class EpsilonGreedy(Exploration):
     @override
     def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
         explores = rng.random(decision.size) < decision.exploration_rate
-        n_exploring = np.count_nonzero(explores)
+        n_exploring = explores.tolist().count(True)
         if n_exploring == decision.size:
             return decision.random_choices(rng)
         choices = decision.greedy_choices()

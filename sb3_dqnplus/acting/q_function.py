@@ -59,18 +59,16 @@ class QFunction:
                     "Got a tuple as the observation: gymnasium's `reset` returns `observation, info`. "
                     "You are probably mixing Gym API with SB3 VecEnv API."
                 )
-            arrays, is_single, sizes = {}, True, set()
+            arrays, leading, is_single, is_batch = {}, None, True, True
             for key, shape in self._shapes.items():
                 arrays[key] = array = np.asarray(parts[key])
-                if array.shape != shape:
-                    is_single = False
-                    sizes.add(len(array) if array.ndim and array.shape[1:] == shape else None)
-                else:
-                    sizes.add(None)
+                leading = leading or array.shape[:1]
+                is_single &= array.shape == shape
+                is_batch &= array.ndim > 0 and array.shape == leading + shape
             if is_single:
                 return Rows({key: array[None] for key, array in arrays.items()}, 1, False)
-            if len(sizes) == 1 and (size := sizes.pop()) is not None:
-                return Rows(arrays, size, True)
+            if is_batch:
+                return Rows(arrays, len(array), True)
             observation = join(arrays)
         # SB3 transposes channels-last images, and explains any other mismatch.
         tensors, is_batch = self.policy.obs_to_tensor(observation)

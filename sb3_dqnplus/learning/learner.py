@@ -1,7 +1,8 @@
 """The learner: it moves the online network by batches, and the target network after it."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import fields
 from functools import partial
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from sb3_dqnplus import generators
 from sb3_dqnplus.acceleration.update import FastUpdate
@@ -65,13 +65,10 @@ class Learner:
     def step(self, batch: Batch) -> UpdateResult:
         """Make one gradient step. A gradient that is not finite raises an error before it reaches the weights."""
         fast = self.fast_update()
-        with ExitStack() as stack:
-            if fast.may_be_random or self.config.random_shift:
-                stack.enter_context(noise_on())
-                stack.enter_context(generators.torch_seeded_by(self.rng, self.policy.device))
+        with self._own_randomness() if fast.may_be_random or self.config.random_shift else nullcontext():
             names, on_device, gradients = fast.run(partial(self._differentiate, fast), batch)
 
-        summary = on_device.cpu().numpy()
+        summary = (on_device if on_device.is_cpu else on_device.cpu()).numpy()
         norm, *means = summary[: 1 + len(names)].tolist()
         metrics = dict(zip(names, means, strict=True))
         if not math.isfinite(norm + sum(means)):
@@ -87,6 +84,11 @@ class Learner:
         if "cut_off" in metrics:
             self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))
         return UpdateResult(metrics, summary[1 + len(names) :].copy())
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        with noise_on(), generators.torch_seeded_by(self.rng, self.policy.device):
+            yield
 
     def _differentiate(self, fast: FastUpdate, batch: Batch) -> tuple[list[str], th.Tensor, list[Any]]:
         """Return the names of the means, all that the host needs as one tensor, and the gradients."""
@@ -110,7 +112,7 @@ class Learner:
         )
         if n_due:
             fast = self.fast_update()
-            get_ema_multi_avg_fn((1 - self.config.tau) ** n_due)(fast.target.weights, fast.online.weights, None)
+            fast.move_target(1 - (1 - self.config.tau) ** n_due)
             for online, target in zip(fast.online.buffers, fast.target.buffers, strict=True):
                 target.copy_(online)  # Such as batch norm's statistics.
 

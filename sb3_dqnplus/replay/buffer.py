@@ -23,8 +23,9 @@ from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sa
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
 from sb3_dqnplus.replay.streams import Streams, contents
 from sb3_dqnplus.spaces.actions import ActionCodec
-from sb3_dqnplus.spaces.observations import Observations, join, split, split_space
+from sb3_dqnplus.spaces.observations import Observations, join, split_space
 
+CPU = th.device("cpu")
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
 # These are in the state dict, or are made anew from it.
 CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
@@ -176,7 +177,9 @@ class ReplayBufferPlus(ReplayBuffer):
         actions = np.asarray(steps.actions).reshape(count, self.action_dim)
         rewards = np.asarray(steps.rewards, np.float32).reshape(count)
         dones = np.asarray(steps.dones, bool).reshape(count)
-        timeouts = dones & np.asarray(steps.timeouts, bool).ravel() if self.handle_timeout_termination else False
+        timeouts: Any = False
+        if self.handle_timeout_termination and any(dones.tolist()):
+            timeouts = dones & np.asarray(steps.timeouts, bool).ravel()
         require_finite(rewards, "The reward from env")
         illegal = self._checked_illegal(steps.masks, steps.next_masks, count)
 
@@ -187,7 +190,7 @@ class ReplayBufferPlus(ReplayBuffer):
             store.write(slots, streams, obs[key], next_obs[key])
         if self._illegal:
             self._illegal.write(slots, streams, *illegal)
-        self._streams.add(streams, contents(obs.values()), contents(next_obs.values()), dones)
+        self._streams.add(streams, contents(obs, count), contents(next_obs, count), dones)
         sampler.add(count)
         self._move_position()
 
@@ -198,22 +201,19 @@ class ReplayBufferPlus(ReplayBuffer):
         self._illegal.write(self._slots(self.n_added - count, count), (), *illegal)
 
     def _slots(self, first_number: int, count: int) -> slice | np.ndarray:
-        first = first_number % self.capacity
-        return (
-            slice(first, first + count)
-            if first + count <= self.capacity
-            else (first + np.arange(count)) % self.capacity
-        )
+        first = first_number % (capacity := self.capacity)
+        return slice(first, first + count) if first + count <= capacity else (first + np.arange(count)) % capacity
 
     def _move_position(self) -> None:
-        self.pos, self.full = self.n_added % self.capacity // self.n_envs, self.n_added >= self.capacity
+        n_rounds, self.pos = divmod(self._streams.n_added // self.n_envs, self.buffer_size)
+        self.full = n_rounds > 0
 
     def _checked(self, observations: Any, count: int) -> dict[str | None, np.ndarray]:
-        given, parts = split(observations), {}
+        parts = {}
         for key, (shape, dtype) in self._layouts.items():
-            part = np.asarray(given[key]).reshape(count, *shape)
+            part = np.asarray(observations if key is None else observations[key]).reshape(count, *shape)
             require_finite(part, "The observation from env" if key is None else f"Observation {key!r} from env")
-            parts[key] = part.astype(dtype, copy=False)
+            parts[key] = np.asarray(part, dtype)
         return parts
 
     def _checked_illegal(self, masks: Any, next_masks: Any, count: int) -> list[Any]:
@@ -302,7 +302,7 @@ class ReplayBufferPlus(ReplayBuffer):
     def _as_tensors(self, values: Observations) -> Any:
         if isinstance(values, dict):
             return {key: self._as_tensors(part) for key, part in values.items()}
-        return th.from_numpy(values).to(self.device)
+        return th.from_numpy(values) if self.device == CPU else th.from_numpy(values).to(self.device)
 
     def update_priorities(
         self, indices: np.ndarray | th.Tensor, priorities: np.ndarray | th.Tensor, sampled_at: int | None = None

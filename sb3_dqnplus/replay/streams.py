@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 
+type Content = tuple[bytes, ...]  # Of each part of an observation.
 
-def contents(parts: Iterable[np.ndarray]) -> list[bytes]:
-    """The bytes of each observation in a batch."""
-    return [b"".join(map(np.ndarray.tobytes, row)) for row in zip(*parts, strict=True)]
+
+def contents(parts: dict[Any, np.ndarray], count: int) -> list[Content]:
+    """Of each of a batch of `count` observations."""
+    if count == 1:
+        return [tuple(map(np.ndarray.tobytes, parts.values()))]
+    rows = [np.frombuffer(part.tobytes(), f"V{part.nbytes // count}").tolist() for part in parts.values()]
+    return list(zip(*rows, strict=True))
 
 
 class Streams:
@@ -20,20 +25,20 @@ class Streams:
         self.n_added = 0
         self.links = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
         # For each stream in mid-episode: the number of its newest step, and the observation that it ended on, if known.
-        self._cursors: dict[Hashable, tuple[int, bytes | None]] = {}
+        self._cursors: dict[Hashable, tuple[int, Content | None]] = {}
 
-    def add(self, streams: Iterable[Hashable], starts: list[bytes], ends: list[bytes], dones: np.ndarray) -> None:
+    def add(self, streams: Iterable[Hashable], starts: list[Content], ends: list[Content], dones: np.ndarray) -> None:
         """Count one step of each of `streams`. It continues the last only if it starts where that one ended."""
-        links, capacity = self.links, len(self.links)
+        links, cursors, number, capacity = self.links.data, self._cursors, self.n_added, len(self.links)
         for stream, start, end, done in zip(streams, starts, ends, dones.tolist(), strict=True):
-            slot = self.n_added % capacity
-            links[slot] = 0
-            number, last_end = self._cursors.pop(stream, (-capacity, None))
-            if last_end in (start, None) and self.n_added - number < capacity:
-                links[number % capacity] = slot - number % capacity
+            links[slot := number % capacity] = 0
+            last, last_end = cursors.pop(stream, (-capacity, None))
+            if (last_end == start or last_end is None) and number - last < capacity:
+                links[last % capacity] = slot - last % capacity
             if not done:
-                self._cursors[stream] = self.n_added, end
-            self.n_added += 1
+                cursors[stream] = number, end
+            number += 1
+        self.n_added = number
 
     def cut(self, streams: Iterable[Hashable] | None = None) -> list[int]:
         """Let no later step continue `streams`, or by default any. Return the slots at which they stop."""

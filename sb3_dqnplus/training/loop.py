@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_dqnplus.spaces.observations import join, split
-from sb3_dqnplus.vec_envs import endings
+from sb3_dqnplus.vec_envs.endings import Stepper
 
 if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
@@ -39,6 +39,8 @@ def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interv
     except BaseException:
         model._last_obs = None  # The envs may be a step ahead of it, so continuing must reset them.
         raise
+    finally:
+        model._stepper = None
 
 
 def collect_rollouts(
@@ -60,11 +62,15 @@ def collect_rollouts(
     callback.on_rollout_start()
     progress.count_rows_added_by_hand(self._replay.n_added)
 
+    arguments = env, self._masks is not None, self._settings.acceleration.uses("copies")
+    if (stepper := self._stepper) is None or stepper.arguments != arguments:
+        stepper = self._stepper = Stepper(*arguments)
+
     self._is_collecting = True
     try:
         while continue_training and should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            new_obs, rewards, dones, infos = endings.step(env, actions, with_masks=self._masks is not None)
+            new_obs, rewards, dones, infos = stepper.step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             callback.update_locals(locals())
@@ -77,7 +83,7 @@ def collect_rollouts(
             progress.count_steps(env.num_envs)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            for _ in range(np.count_nonzero(dones)):
+            for _ in dones.nonzero()[0].tolist():
                 num_collected_episodes += 1
                 self._episode_num += 1
                 if continue_training and log_interval is not None and self._episode_num % log_interval == 0:
@@ -100,7 +106,7 @@ def final_observations(new_obs: Any, dones: np.ndarray, infos: Any, scaler: VecN
     :param scaler: What has scaled those, if anything.
     """
     parts = {key: np.array(part) for key, part in split(new_obs).items()}
-    for env in dones.nonzero()[0]:
+    for env in dones.nonzero()[0].tolist():
         if (final := infos[env].get("terminal_observation")) is not None:
             for key, part in split(scaler.unnormalize_obs(final) if scaler else final).items():
                 if key in parts:

@@ -29,8 +29,10 @@ class Annealing:
             self.offset = n_steps
 
     def advance(self, num_timesteps: int, total_timesteps: int) -> None:
-        n_done = min(self.n_steps(num_timesteps), num_timesteps)
-        self.share = max(self.share, min(n_done / max(n_done + total_timesteps - num_timesteps, 1), 1.0))
+        n_done = num_timesteps if self.offset >= 0 else self.n_steps(num_timesteps)
+        n_left = total_timesteps - num_timesteps
+        if (share := n_done / (n_done + n_left) if n_left > 0 else float(n_done > 0)) > self.share:
+            self.share = share
 
 
 @dataclass

@@ -10,27 +10,43 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_dqnplus.acceleration.copies import fast_containers
+
 FINAL_MASKS = "terminal_action_masks"
 
 
-def step(envs: VecEnv, actions: np.ndarray, with_masks: bool) -> VecEnvStepReturn:
-    """`envs.step(actions)`. With masks, those at a time limit are left in `info[FINAL_MASKS]`."""
-    base = envs.unwrapped
-    stand_ins: list[Any]
-    if isinstance(base, DummyVecEnv):
-        name, stand_ins = "envs", [_EnvStandIn(env, with_masks) for env in base.envs]
-    # A subclass that starts its own workers may step its envs in another way.
-    elif isinstance(base, SubprocVecEnv) and (with_masks or type(base).__init__ is SubprocVecEnv.__init__):
-        workers = _Workers(base.remotes, base.reset_infos, with_masks)
-        name, stand_ins = "remotes", [_PipeStandIn(workers, index) for index in range(base.num_envs)]
-    else:
-        return envs.step(actions)
-    originals = getattr(base, name)
-    setattr(base, name, stand_ins)
-    try:
-        return envs.step(actions)
-    finally:
-        setattr(base, name, originals)
+class Stepper:
+    """Steps `envs`. With masks, those at a time limit are left in `info[FINAL_MASKS]`."""
+
+    def __init__(self, envs: VecEnv, with_masks: bool, copies_fast: bool) -> None:
+        self.arguments = envs, with_masks, copies_fast
+        self._envs, self._base = envs, envs.unwrapped
+        self._prepare()
+
+    def _prepare(self) -> None:
+        base, (_, with_masks, copies_fast) = self._base, self.arguments
+        self._stand_ins: dict[str, Any] = {}
+        if isinstance(base, DummyVecEnv):
+            self._stand_ins = fast_containers(base) if copies_fast and type(base) is DummyVecEnv else {}
+            self._stand_ins["envs"] = [_EnvStandIn(env, with_masks) for env in base.envs]
+        # A subclass that starts its own workers may step its envs in another way.
+        elif isinstance(base, SubprocVecEnv) and (with_masks or type(base).__init__ is SubprocVecEnv.__init__):
+            workers = _Workers(base, with_masks)
+            self._stand_ins["remotes"] = [_PipeStandIn(workers, index) for index in range(base.num_envs)]
+        self._originals = {name: getattr(base, name) for name in self._stand_ins}
+        self._members = list(self._originals.get("envs", ()))
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        attributes = vars(self._base)
+        if self._members and not (attributes["envs"] is self._originals["envs"] == self._members):  # One was replaced.
+            self._prepare()
+        attributes.update(self._stand_ins)
+        try:
+            return self._envs.step(actions)
+        finally:
+            if "buf_infos" in self._originals:
+                self._originals["buf_infos"][:] = attributes["buf_infos"]
+            attributes.update(self._originals)
 
 
 class _EnvStandIn:
@@ -68,8 +84,8 @@ def _call(method: str, *args: Any) -> tuple[str, Any]:
 class _Workers:
     """Steps and resets by separate calls, where the workers' own command would do both in one."""
 
-    def __init__(self, pipes: Any, reset_infos: Any, with_masks: bool) -> None:
-        self.pipes, self._reset_infos, self._with_masks = pipes, reset_infos, with_masks
+    def __init__(self, envs: SubprocVecEnv, with_masks: bool) -> None:
+        self.pipes, self._envs, self._with_masks = envs.remotes, envs, with_masks
         self._stepping: list[int] = []
         self._replies: dict[int, tuple] = {}
 
@@ -94,7 +110,7 @@ class _Workers:
             if terminated or truncated:
                 self.pipes[index].send(_call("reset"))
         for index, (observation, reward, terminated, truncated, info) in results.items():
-            info["TimeLimit.truncated"], reset_info = truncated and not terminated, self._reset_infos[index]
+            info["TimeLimit.truncated"], reset_info = truncated and not terminated, self._envs.reset_infos[index]
             if info["TimeLimit.truncated"] and self._with_masks:
                 info[FINAL_MASKS] = self.pipes[index].recv()
             if terminated or truncated:
