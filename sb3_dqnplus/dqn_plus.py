@@ -39,7 +39,6 @@ from sb3_dqnplus.config import (
     TrainingConfig,
     with_settings_as_attributes,
 )
-from sb3_dqnplus.data import Steps
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
@@ -522,8 +521,9 @@ class DQNPlus(DQN):
             self._masks = masks.current(self.env)
             next_masks = masks.after_step(self.env, self._masks, dones, infos)
         next_obs = loop.final_observations(raw_obs, dones, infos, scaler)
-        steps = Steps(obs, buffer_action, reward, next_obs, dones, masks=last_masks, next_masks=next_masks)
-        adapter.add(replay_buffer, steps, infos)
+        replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)  # A subclass may override SB3's `add`.
+        if last_masks is not None:
+            replay_buffer.add_masks(last_masks, next_masks)
         self._last_obs, self._last_original_obs = new_obs, raw_obs
 
     @override

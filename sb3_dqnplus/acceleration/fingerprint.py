@@ -1,7 +1,7 @@
 """What a network is made of, and whether that has changed. Users swap layers, freeze weights and add hooks at will."""
 
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, starmap
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch as th
@@ -27,7 +27,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _hooks_of = attrgetter(*HOOKS)
 _weight_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
-_requires_grad, _address = attrgetter("requires_grad"), th.Tensor.data_ptr
+requires_grad, _address = attrgetter("requires_grad"), th.Tensor.data_ptr
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -52,10 +52,6 @@ def _shapes_the_result(name: str, value: Any) -> bool:
     return is_setting or (name == "_modules" and bool(value))
 
 
-def _columns(places: list[tuple[dict, str]]) -> tuple[list[dict], list[str]]:
-    return [owner for owner, _ in places], [name for _, name in places]
-
-
 class Fingerprint:
     """Of the network `name` of `policy`. Its check takes microseconds, so it can run before every use.
 
@@ -77,24 +73,27 @@ class Fingerprint:
         tensors = [kind for module in modules for kind in (module._parameters, module._buffers) if kind]
         # A new attribute may override a method.
         self._hooks, self._sized = hooks, namespaces + children + tensors
-        self._attributes = _columns(
+        self._attributes: list[tuple[Any, str]] = (
             [(policy._modules, name)]
             + [(each, key) for each in namespaces for key in each if _shapes_the_result(key, each[key])]
             + [(each, key) for each in children for key in each]
             + [(each, key) for each in tensors for key in each if each[key] is None]
         )
         # Tensors do not compare by identity. Holding them keeps their ids and addresses from being reused.
-        self._tensors = _columns([(each, key) for each in tensors for key in each if each[key] is not None])
+        self._tensors: list[tuple[Any, str]] = [
+            (each, key) for each in tensors for key in each if each[key] is not None
+        ]
         self._then = self._now()
 
     def _now(self) -> list[Any]:
-        tensors = [*map(dict.get, *self._tensors)]
-        now = [any(self._hooks), *map(len, self._sized), *map(dict.get, *self._attributes), *map(_address, tensors)]
-        return [*now, *map(id, tensors), *map(_requires_grad, tensors)] if self._is_trained else now
+        tensors: list[Any] = [*starmap(getitem, self._tensors)]
+        attributes = starmap(getitem, self._attributes)
+        now = [any(self._hooks), *map(len, self._sized), *attributes, *map(_address, tensors)]
+        return [*now, *map(id, tensors), *map(requires_grad, tensors)] if self._is_trained else now
 
     def is_current(self) -> bool:
         """False once anything has been replaced, frozen or hooked. Writing to a tensor in place changes nothing."""
         try:
             return self._now() == self._then
-        except RuntimeError, ValueError, TypeError:  # An attribute has become an array, or a tensor has gone.
+        except RuntimeError, ValueError, TypeError, KeyError:  # An attribute has become an array, or has gone.
             return False

@@ -17,6 +17,7 @@ type Calls = list[Callable[[], Any]]
 
 # Products of larger matrices are worth torch's threads.
 LARGEST_NUMPY_MATRIX = 256 * 256
+LARGEST_UNSHARED_PRODUCT = 2**18  # In multiplications, by OpenBLAS's own rule.
 MOST_BLOCKS = 8
 SHORTEST_ROW = 6
 UNREDUCED = 0
@@ -180,6 +181,10 @@ OUTPUT_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
 def _tensors(output: Any) -> list[th.Tensor]:
     return [leaf for leaf in (output if isinstance(output, tuple | list) else [output]) if isinstance(leaf, th.Tensor)]
+
+
+def may_use_blas_threads(op: Any, args: tuple, _: Any, output: Any) -> bool:
+    return op in (aten.mm.default, aten.addmm.default) and len(args[-1]) * output.numel() > LARGEST_UNSHARED_PRODUCT
 
 
 def calls_for(op: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Calls:

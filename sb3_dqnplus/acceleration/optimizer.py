@@ -1,5 +1,9 @@
 """Steps Adam by its fused kernel, and without the bookkeeping that costs a small network five times that kernel."""
 
+from itertools import chain
+from types import NoneType
+from typing import Any
+
 import torch as th
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -7,7 +11,7 @@ from sb3_dqnplus.config import AccelerationConfig
 
 
 def _identities(optimizer: th.optim.Optimizer) -> list[int]:
-    return [id(value) for state in optimizer.state.values() for value in state.values()]
+    return [*map(id, chain.from_iterable(map(dict.values, optimizer.state.values())))]
 
 
 def _match_layouts(optimizer: th.optim.Optimizer) -> None:
@@ -26,6 +30,8 @@ def _may_fuse(group: dict) -> bool:
 class OptimizerStep:
     """Calls `optimizer.step()`, or for plain Adam the very kernel that a fused one would call, on the same state."""
 
+    _all_steps: Any
+
     def __init__(self, config: AccelerationConfig) -> None:
         self._fuses, self._calls_kernel = config.uses("fused_adam"), config.uses("adam_kernel")
         self._adopted: list[int] | None = None
@@ -39,8 +45,8 @@ class OptimizerStep:
                 self._adopt(optimizer)
             return
         means, variances, steps = self._columns
-        self._all_steps.add_(self._one)
-        with th.no_grad():
+        self._all_steps += self._ones
+        with th._C._AutoDispatchBelowAutograd():  # A cheaper `no_grad`.
             th._fused_adam_(
                 group["params"],
                 gradients,
@@ -75,9 +81,9 @@ class OptimizerStep:
     def _adopt(self, optimizer: th.optim.Optimizer) -> None:
         states = [optimizer.state[weight] for weight in optimizer.param_groups[0]["params"]]
         # The step counts become views of one tensor, so that one addition advances them all.
-        self._all_steps = th.stack([state["step"] for state in states])
-        self._one = th.ones_like(self._all_steps)
-        for state, step in zip(states, self._all_steps, strict=True):
+        steps = th.stack([state["step"] for state in states])
+        self._all_steps, self._ones = (each.numpy() if each.is_cpu else each for each in (steps, th.ones_like(steps)))
+        for state, step in zip(states, steps, strict=True):
             state["step"] = step
         self._columns = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
         self._adopted = _identities(optimizer)
@@ -94,5 +100,5 @@ class OptimizerStep:
             and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
             and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
             and len(optimizer.state) == len(gradients)
-            and all(gradient is not None for gradient in gradients)
+            and NoneType not in map(type, gradients)
         )

@@ -5,7 +5,9 @@ For a small MLP, torch's dispatch and autograd cost many times the arithmetic. N
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from contextvars import copy_context
+from itertools import starmap
 from operator import attrgetter, call
 from typing import Any, override
 
@@ -15,12 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from sb3_dqnplus.acceleration.cuda_graph import CudaGraph
-from sb3_dqnplus.acceleration.kernels import calls_for
+from sb3_dqnplus.acceleration.kernels import calls_for, may_use_blas_threads
+from sb3_dqnplus.acceleration.threads import one_blas_thread
 
 MOST_TAPES = 32
 _layout = attrgetter("shape", "dtype")
 
-type Arrays = dict[Any, np.ndarray]
+type Arrays = dict[Any, Any]
 
 
 class _Listener(TorchDispatchMode):
@@ -41,26 +44,36 @@ class _Listener(TorchDispatchMode):
 class Tape:
     """One run of `function` on tensors like `arrays`, kept as a list of calls over fixed memory.
 
-    :param n_rows: Leaves room for this many rows, if not just those of `arrays`.
+    :param arrays: All NumPy's, or all torch's.
+    :param n_rows: Leaves room for this many rows of NumPy arrays, if not just those of `arrays`.
     """
 
     def __init__(self, function: Callable[[Any], Any], arrays: Arrays, n_rows: int | None = None) -> None:
-        inputs = {name: np.resize(array, (n_rows or len(array), *array.shape[1:])) for name, array in arrays.items()}
-        self._inputs = list(inputs.values())
+        self._takes_tensors = isinstance(next(iter(arrays.values())), th.Tensor)
+        inputs = {
+            name: np.resize(np.asarray(array), (n_rows or len(array), *array.shape[1:]))
+            for name, array in arrays.items()
+        }
         # Playing draws random numbers anew, and they must not depend on whether a recording came first.
         with th.inference_mode(False), th.autocast("cpu", enabled=False), th.random.fork_rng([]):
             tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
+            self._inputs: list[Any] = list((tensors if self._takes_tensors else inputs).values())
             with _Listener() as listener:
                 self._outputs = function(tensors)
             self._calls = [each for operation in listener.heard for each in calls_for(*operation)]
+        self._threads = one_blas_thread if any(starmap(may_use_blas_threads, listener.heard)) else nullcontext()
         with np.errstate(all="ignore"):  # As in torch, whatever the user has asked of NumPy.
             self._context = copy_context()
 
     def play(self, arrays: Arrays) -> Any:
         """What the function returns for `arrays`, valid until the next call. Any spare rows keep their old values."""
-        for recorded, array in zip(self._inputs, arrays.values(), strict=True):
-            recorded[: len(array)] = array
-        self._context.run(deque, map(call, self._calls), 0)  # A loop that keeps no results.
+        if self._takes_tensors:
+            th._foreach_copy_(self._inputs, [*arrays.values()])
+        else:
+            for recorded, array in zip(self._inputs, arrays.values(), strict=True):
+                recorded[: len(array)] = array
+        with self._threads:
+            self._context.run(deque, map(call, self._calls), 0)  # A loop that keeps no results.
         return self._outputs
 
 

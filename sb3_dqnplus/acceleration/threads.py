@@ -7,9 +7,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from threading import Lock
 
 import torch as th
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from sb3_dqnplus import machine
 from sb3_dqnplus.config import AccelerationConfig
@@ -27,6 +29,32 @@ def _user_has_chosen() -> bool:
 def _look() -> tuple[float, float]:
     """The time, and all the core-seconds so far that were idle or ours."""
     return time.monotonic(), machine.idle_seconds() + time.process_time()
+
+
+class _OneBlasThread:
+    """Tapes multiply in NumPy, whose threads would spin against torch's. Only the outermost use takes any time."""
+
+    def __init__(self) -> None:
+        self._n_users, self._lock = 0, Lock()
+
+    @cached_property
+    def _blas(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_users:
+                self._limits = self._blas.limit(limits=1)
+            self._n_users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._n_users -= 1
+            if not self._n_users:
+                self._limits.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 class ThreadBudget:
@@ -56,8 +84,7 @@ class ThreadBudget:
             self.pinned = n_threads if must_be_steady else None
         th.set_num_threads(n_threads or original)
         try:
-            # Tapes multiply small matrices in NumPy, whose own threads would spin against torch's.
-            with threadpool_limits(1, user_api="blas") if uses_numpy else nullcontext():
+            with one_blas_thread if uses_numpy else nullcontext():
                 yield
         finally:
             self._most = 1

@@ -11,7 +11,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.acceleration.compiling import compiled
 from sb3_dqnplus.acceleration.cuda_graph import detach_from_old_graphs
-from sb3_dqnplus.acceleration.fingerprint import have_hooks
+from sb3_dqnplus.acceleration.fingerprint import have_hooks, requires_grad
 from sb3_dqnplus.acceleration.images import has_native_bf16
 from sb3_dqnplus.acceleration.network import FastNetworks
 from sb3_dqnplus.acceleration.optimizer import OptimizerStep
@@ -40,7 +40,7 @@ class FastUpdate(FastNetworks):
     ) -> None:
         super().__init__(policy, ["q_net", "q_net_target"], config, key)
         self.online, self.target = self.fingerprints
-        self._target_and_online = [[weight.detach() for weight in each.weights] for each in (self.target, self.online)]
+        self._online_data, self._target_data = ([*map(th.detach, each.weights)] for each in self.fingerprints)
         self.may_be_random = self.online.may_be_random or not is_loss_plain
         self.step_optimizer = OptimizerStep(config)
 
@@ -63,19 +63,18 @@ class FastUpdate(FastNetworks):
 
     def move_target(self, share: float) -> None:
         """Mix `share` of each online weight into the target's, all in one call."""
-        th._foreach_lerp_(*self._target_and_online, share)
+        th._foreach_lerp_(self._target_data, self._online_data, share)
 
     def run[T](self, differentiate: Callable[[Batch], T], batch: Batch) -> T:
         """`differentiate(batch)`, whose results are valid until the next call."""
-        if len(batch.rewards) <= self.largest_taped_batch and not have_hooks(self.online.weights):
-            inputs: Any = batch.columns()
-            inputs = inputs if self.on_cuda else {name: column.numpy() for name, column in inputs.items()}
+        if batch.rewards.shape[0] <= self.largest_taped_batch and not have_hooks(self.online.weights):
+            inputs = batch.columns()
 
             def record(columns: Columns) -> T:
                 if self.on_cuda:
                     detach_from_old_graphs(self.online.weights)
                 return differentiate(batch.with_columns(columns))
 
-            if tape := self._tapes.find(record, inputs):
+            if not any(map(requires_grad, inputs.values())) and (tape := self._tapes.find(record, inputs)):
                 return tape.play(inputs)
         return differentiate(batch)

@@ -125,7 +125,7 @@ class Actor:
     def _greedy_choices(self, rows: Rows, masks: np.ndarray | None, own_rule: Any) -> np.ndarray:
         if own_rule:
             return self._q_function.own_choices(own_rule, rows, masks)
-        return self._legal_q_values(rows, masks).argmax(axis=1)
+        return self._legal_q_values(rows, masks).argmax(1)
 
     def _with_noise(self, rng: np.random.Generator, function: Callable[[], np.ndarray]) -> np.ndarray:
         with noise_on(each_row=True), generators.torch_seeded_by(rng, self.policy.device):

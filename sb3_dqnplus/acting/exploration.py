@@ -51,13 +51,14 @@ class EpsilonGreedy(Exploration):
 
     @override
     def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
-        explores = rng.random(decision.size) < decision.exploration_rate
-        n_exploring = explores.tolist().count(True)
-        if n_exploring == decision.size:
+        draws, epsilon = rng.random(decision.size).tolist(), decision.exploration_rate
+        explores = [draw < epsilon for draw in draws]
+        if all(explores):
             return decision.random_choices(rng)
         choices = decision.greedy_choices()
-        if n_exploring:
-            choices[explores] = decision.random_choices(rng, explores)
+        if any(explores):
+            where = np.array(explores)
+            choices[where] = decision.random_choices(rng, where)
         return choices
 
 

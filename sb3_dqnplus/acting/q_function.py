@@ -51,6 +51,8 @@ class QFunction:
 
     def rows(self, observation: Any) -> Rows:
         if not self._has_own_reader:
+            if type(observation) is np.ndarray and observation.ndim and observation.shape[1:] == self._shapes.get(None):
+                return Rows({None: observation}, len(observation), True)
             parts = split(observation)
             if parts.keys() != self._shapes.keys():
                 raise ValueError(f"The observation {observation!r} does not fit {self.policy.observation_space}.")

@@ -77,9 +77,10 @@ class Learner:
                 "update. Lower `learning_rate`, or scale the rewards and observations."
             )
         for weight, gradient in zip(fast.online.weights, gradients, strict=True):
-            if gradient is not None and norm > self.config.max_grad_norm:
+            if norm > self.config.max_grad_norm and gradient is not None:
                 gradient.mul_(self.config.max_grad_norm / norm)
-            weight.grad = gradient
+            if weight.grad is not gradient:  # A tape's are in place from its last run, unless a user cleared them.
+                weight.grad = gradient
         fast.step_optimizer(self.policy.optimizer)
         if "cut_off" in metrics:
             self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))

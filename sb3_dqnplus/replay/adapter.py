@@ -126,13 +126,6 @@ class Replay:
             buffer.timeouts[newest, buffer.dones[newest] == 0] = buffer.dones[newest] = True
 
 
-def add(buffer: Any, steps: Steps, infos: list[dict[str, Any]]) -> None:
-    """Through SB3's `add`, which every buffer has and a subclass may override."""
-    buffer.add(steps.observations, steps.next_observations, steps.actions, steps.rewards, steps.dones, infos)
-    if steps.masks is not None:
-        buffer.add_masks(steps.masks, steps.next_masks)
-
-
 def attach(buffer: ReplayBuffer, env: Any, device: th.device, truncate: bool) -> None:
     """Give an unpickled buffer what it needs of its model."""
     buffer.device = device

@@ -177,9 +177,9 @@ class ReplayBufferPlus(ReplayBuffer):
         actions = np.asarray(steps.actions).reshape(count, self.action_dim)
         rewards = np.asarray(steps.rewards, np.float32).reshape(count)
         dones = np.asarray(steps.dones, bool).reshape(count)
-        timeouts: Any = False
-        if self.handle_timeout_termination and any(dones.tolist()):
-            timeouts = dones & np.asarray(steps.timeouts, bool).ravel()
+        timeouts = dones
+        if any(dones.tolist()):
+            timeouts = dones & np.asarray(self.handle_timeout_termination and steps.timeouts, bool).ravel()
         require_finite(rewards, "The reward from env")
         illegal = self._checked_illegal(steps.masks, steps.next_masks, count)
 
@@ -235,16 +235,17 @@ class ReplayBufferPlus(ReplayBuffer):
     # Sampling
 
     @override
+    @np.errstate(under="ignore")
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
         """Draw `batch_size` transitions. If `env` is given, it normalizes their observations and rewards."""
         if not self.n_added:
             raise ValueError("Cannot sample from an empty replay buffer.")
         sampler = self.sampler
-        with np.errstate(under="ignore"):
-            drawn = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
-            slots, weights = drawn if type(sampler) in SAMPLERS.values() else checked_draw(sampler, drawn)
-            return self._batch(slots, weights, env, self.config.n_steps)
+        drawn = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
+        slots, weights = drawn if type(sampler) in SAMPLERS.values() else checked_draw(sampler, drawn)
+        return self._batch(slots, weights, env, self.config.n_steps)
 
+    @np.errstate(under="ignore")
     def transitions(
         self, indices: np.ndarray | list[int], env: VecNormalize | None = None, n_steps: int | None = None
     ) -> Batch:
@@ -253,8 +254,7 @@ class ReplayBufferPlus(ReplayBuffer):
         :param n_steps: Rewards to sum, if not the buffer's own number.
         """
         slots = self._checked_slots(np.asarray(indices))
-        with np.errstate(under="ignore"):
-            return self._batch(slots, np.ones(len(slots)), env, n_steps or self.config.n_steps)
+        return self._batch(slots, np.ones(len(slots)), env, n_steps or self.config.n_steps)
 
     _get_samples = transitions  # type: ignore[assignment]
 
@@ -281,28 +281,23 @@ class ReplayBufferPlus(ReplayBuffer):
         obs, next_obs = {}, {}
         for key, store in self._stores.items():
             obs[key], next_obs[key] = store.read(slots, last_slots)
-        batch = Batch(
-            observations=self._as_tensors(self._normalize_obs(join(obs), env)),
-            actions=self._as_tensors(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
-            next_observations=self._as_tensors(self._normalize_obs(join(next_obs), env)),
-            dones=self._as_column(terminated),
-            rewards=self._as_column(returns),
-            discounts=self._as_column(discounts),
-            weights=self._as_column(weights),
-            indices=slots,
+        columns = (
+            self._normalize_obs(join(obs), env),
+            self.actions.reshape(-1, self.action_dim).take(slots, axis=0),
+            self._normalize_obs(join(next_obs), env),
+            *np.array([terminated, returns, discounts, weights], np.float32)[:, :, None],
         )
+        are_plain = self.device == CPU and not isinstance(columns[0], dict)
+        batch = Batch._make([*map(th.from_numpy if are_plain else self._as_tensors, columns), slots])
         batch.sampled_at = self.n_added
         if self._illegal:
             batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
         return batch
 
-    def _as_column(self, values: np.ndarray) -> th.Tensor:
-        return self._as_tensors(values.astype(np.float32)[:, None])
-
     def _as_tensors(self, values: Observations) -> Any:
         if isinstance(values, dict):
             return {key: self._as_tensors(part) for key, part in values.items()}
-        return th.from_numpy(values) if self.device == CPU else th.from_numpy(values).to(self.device)
+        return th.from_numpy(values).to(self.device)
 
     def update_priorities(
         self, indices: np.ndarray | th.Tensor, priorities: np.ndarray | th.Tensor, sampled_at: int | None = None

@@ -1,6 +1,6 @@
 """N-step returns, computed when sampling, so that every stored slot is valid and nothing is ever pending."""
 
-from itertools import pairwise
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,15 +14,21 @@ def windows(slots: np.ndarray, links: np.ndarray, dones: np.ndarray, n_steps: in
     """
     following = np.empty((min(n_steps, len(links)), len(slots)), np.int64)
     following[0] = slots
-    for earlier, later in pairwise(following):
-        np.add(earlier, links.take(earlier), out=later)
+    for step in range(1, len(following)):
+        slots = np.add(slots, links.take(slots), out=following[step])
     stops = dones.take(following)
     stops[:-1] |= following[:-1] == following[1:]
     stops[-1] = True
     return following.T, stops.argmax(axis=0)
 
 
+@lru_cache(16)
+def _powers(gamma: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+    powers = gamma ** np.arange(count + 1)
+    return powers[:-1], powers[1:]
+
+
 def discounted_sums(rewards: np.ndarray, last: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """Return (B,) sums of (B, n) `rewards` up to column `last`, and (B,) the discount on what comes after."""
-    powers = gamma ** np.arange(rewards.shape[1] + 1)
-    return (rewards * powers[:-1]).cumsum(axis=1)[np.arange(len(last)), last], powers[last + 1]
+    discounts, next_discounts = _powers(gamma, rewards.shape[1])
+    return np.add.accumulate(rewards * discounts, 1)[np.arange(len(last)), last], next_discounts.take(last)

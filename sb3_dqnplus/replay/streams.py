@@ -5,19 +5,18 @@ step is overwritten first, so no link outlives its target.
 """
 
 from collections.abc import Hashable, Iterable
+from struct import unpack
 from typing import Any
 
 import numpy as np
 
-type Content = tuple[bytes, ...]  # Of each part of an observation.
 
-
-def contents(parts: dict[Any, np.ndarray], count: int) -> list[Content]:
-    """Of each of a batch of `count` observations."""
+def contents(parts: dict[Any, np.ndarray], count: int) -> list[bytes]:
+    """The bytes of each of a batch of `count` observations."""
     if count == 1:
-        return [tuple(map(np.ndarray.tobytes, parts.values()))]
-    rows = [np.frombuffer(part.tobytes(), f"V{part.nbytes // count}").tolist() for part in parts.values()]
-    return list(zip(*rows, strict=True))
+        return [b"".join(map(np.ndarray.tobytes, parts.values()))]
+    rows = [unpack(f"{part.nbytes // count}s" * count, part.tobytes()) for part in parts.values()]
+    return [*map(b"".join, zip(*rows, strict=True))]
 
 
 class Streams:
@@ -25,9 +24,9 @@ class Streams:
         self.n_added = 0
         self.links = np.zeros(capacity, np.int32 if capacity < 2**31 else np.int64)
         # For each stream in mid-episode: the number of its newest step, and the observation that it ended on, if known.
-        self._cursors: dict[Hashable, tuple[int, Content | None]] = {}
+        self._cursors: dict[Hashable, tuple[int, bytes | None]] = {}
 
-    def add(self, streams: Iterable[Hashable], starts: list[Content], ends: list[Content], dones: np.ndarray) -> None:
+    def add(self, streams: Iterable[Hashable], starts: list[bytes], ends: list[bytes], dones: np.ndarray) -> None:
         """Count one step of each of `streams`. It continues the last only if it starts where that one ended."""
         links, cursors, number, capacity = self.links.data, self._cursors, self.n_added, len(self.links)
         for stream, start, end, done in zip(streams, starts, ends, dones.tolist(), strict=True):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from sb3_dqnplus.acceleration.tape import Tape
@@ -197,3 +198,25 @@ def test_batches_of_every_size_share_a_few_tapes():
 def test_numpy_may_be_told_to_raise_on_underflow():
     with np.errstate(all="raise"):
         assert small_model(Noise(VECTOR), munchausen=True, munchausen_temperature=1e-3).learn(100)._n_updates == 21
+
+
+def test_gradients_reach_whatever_made_the_batch():
+    model, scale = small_model(Noise(VECTOR)).learn(40), th.ones((), requires_grad=True)
+    batch = model.replay_buffer.sample(8)
+    model.learner.step(batch._replace(observations=scale * batch.observations))
+    assert scale.grad != 0
+
+
+def test_large_products_get_one_blas_thread_outside_learn_too():
+    def n_threads():
+        return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
+
+    seen, matrix = [], th.ones(64, 64)
+    with threadpool_limits(2, user_api="blas"):
+        before = n_threads()
+        for n_rows in (8, 128):
+            tape = Tape(lambda inputs: inputs["rows"] @ matrix, arrays := {"rows": np.ones((n_rows, 64), np.float32)})
+            tape._calls.append(lambda: seen.append(n_threads()))
+            tape.play(arrays)
+        assert 2 in before
+        assert [*seen, n_threads()] == [before, {1}, before]
