@@ -52,15 +52,13 @@ def zoo_command_seconds(algo: str, *options: str) -> float:
         return zoo_train_seconds(*task, "-conf", recipes, "-f", folder, *options)
 
 
-def speeds(workload: str, peers: dict[str, str], fp32: bool = False, **kwargs: Any) -> dict[str, Any]:
+def speeds(workload: str, peers: dict[str, str], **kwargs: Any) -> dict[str, Any]:
     contenders = peers | {"Off": "off", "On": "on"}
-    measures = {name: partial(steps_per_second, library, workload, **kwargs) for name, library in contenders.items()}
-    return measures | ({"On, fp32": partial(measures["On"], precision="fp32")} if fp32 else {})
+    return {name: partial(steps_per_second, library, workload, **kwargs) for name, library in contenders.items()}
 
 
 def ours_on_atari(**kwargs: Any) -> dict[str, Any]:
-    measure = partial(steps_per_second, "off", "atari", **kwargs)
-    return {"Ours": measure, "Ours, fp32": partial(measure, precision="fp32")}
+    return {"Ours": partial(steps_per_second, "off", "atari", **kwargs)}
 
 
 def sharing(workload: str) -> dict[str, Any]:
@@ -83,8 +81,8 @@ RAINBOW = {"double_q": True, "dueling": True, "n_steps": 3, "prioritized": True,
 OFF_IN_THE_ZOO = ("-params", *(f"{name}:{value!r}" for name, value in OFF.items()))
 PEERS, FLAT_PEERS = {"SB3": SB3}, {"SB3": SB3, "SBX": "sbx"}
 TRAINING = {
-    "atari": (ATARI, speeds("atari", PEERS, fp32=True) | tianshou_peer.contender("atari")),
-    "lake": ("Frozen Lake crop, batch 128 every step", speeds("lake", PEERS, fp32=True)),
+    "atari": (ATARI, speeds("atari", PEERS) | tianshou_peer.contender("atari")),
+    "lake": ("Frozen Lake crop, batch 128 every step", speeds("lake", PEERS)),
     "dict": ("Dict of an image and a vector", speeds("dict", PEERS)),
     "cartpole": ("CartPole, batch 128 every 4 steps", speeds("cartpole", FLAT_PEERS)),
     "cartpole-8-envs": ("The same with 8 envs", speeds("cartpole", PEERS, n_envs=8)),

@@ -57,7 +57,7 @@ class Tape:
         # Playing draws random numbers anew, and they must not depend on whether a recording came first.
         with th.inference_mode(False), th.autocast("cpu", enabled=False), th.random.fork_rng([]):
             tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
-            self._inputs: list[Any] = list((tensors if self._takes_tensors else inputs).values())
+            self._arrays, self._tensors = inputs, list(tensors.values())
             with _Listener() as listener:
                 self._outputs = function(tensors)
             self._calls = [each for operation in listener.heard for each in calls_for(*operation)]
@@ -68,10 +68,10 @@ class Tape:
     def play(self, arrays: Arrays) -> Any:
         """What the function returns for `arrays`, valid until the next call. Any spare rows keep their old values."""
         if self._takes_tensors:
-            th._foreach_copy_(self._inputs, [*arrays.values()])
+            th._foreach_copy_(self._tensors, [*arrays.values()])
         else:
-            for recorded, array in zip(self._inputs, arrays.values(), strict=True):
-                recorded[: len(array)] = array
+            for name, array in arrays.items():
+                self._arrays[name][: len(array)] = array
         with self._threads:
             self._context.run(deque, map(call, self._calls), 0)  # A loop that keeps no results.
         return self._outputs

@@ -51,8 +51,11 @@ class QFunction:
 
     def rows(self, observation: Any) -> Rows:
         if not self._has_own_reader:
-            if type(observation) is np.ndarray and observation.ndim and observation.shape[1:] == self._shapes.get(None):
-                return Rows({None: observation}, len(observation), True)
+            if type(observation) is np.ndarray and (shape := self._shapes.get(None)) is not None:
+                is_batch = observation.ndim > len(shape)
+                if observation.shape[is_batch:] == shape:
+                    array = observation if is_batch else observation[None]
+                    return Rows({None: array}, len(array), is_batch)
             parts = split(observation)
             if parts.keys() != self._shapes.keys():
                 raise ValueError(f"The observation {observation!r} does not fit {self.policy.observation_space}.")
