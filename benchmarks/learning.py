@@ -94,11 +94,10 @@ TRAINING = {
 TRICKS = {
     "tape": ("CartPole", partial(steps_per_second, "on", "cartpole")),
     "adam_kernel": ("CartPole", partial(steps_per_second, "on", "cartpole")),
-    "copies": ("CartPole with 8 envs", partial(steps_per_second, "on", "cartpole", n_envs=8)),
     "fused_adam": ("Atari", partial(steps_per_second, "on", "atari")),
-    "channels_last": ("Atari", partial(steps_per_second, "on", "atari")),
+    "channels_last": ("Atari with Impala", partial(steps_per_second, "on", "impala", batch_size=32, train_freq=4)),
     "bf16": ("Atari", partial(steps_per_second, "on", "atari")),
-    "heap": ("Frozen Lake", partial(steps_per_second, "on", "lake")),
+    "heap": ("Atari", partial(steps_per_second, "on", "atari")),
     "distinct_images": ("Frozen Lake", partial(steps_per_second, "on", "lake")),
     "threads": ("two Atari runs at once", partial(two_at_once, "on", "atari")),
 }

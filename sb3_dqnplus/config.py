@@ -39,7 +39,6 @@ TRICKS = (
     "fused_adam",
     "adam_kernel",
     "heap",
-    "copies",
     "threads",
     "device",
 )

@@ -60,6 +60,7 @@ STUDIES = {
     "defaults": [Run(env_id, contender, BARE) for env_id in CLASSIC for contender in ("DQNPlus", "SB3")],
     "pixels": [
         Run("FrozenLakeCrop-v0", "DQNPlus"),
+        Run("FrozenLakeCrop-v0", "DQNPlus on two cores", ("-params", "n_threads:2")),
         Run("FrozenLakeCrop-v0", "DQNPlus in fp32", FP32, [1, 2]),
         Run("FrozenLakeCropNoSlip-v0", "DQNPlus"),
         Run("FrozenLakeCrop8x8-v0", "DQNPlus"),

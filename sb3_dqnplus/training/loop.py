@@ -62,9 +62,9 @@ def collect_rollouts(
     callback.on_rollout_start()
     progress.count_rows_added_by_hand(self._replay.n_added)
 
-    arguments = env, self._masks is not None, self._settings.acceleration.uses("copies")
-    if (stepper := self._stepper) is None or stepper.arguments != arguments:
-        stepper = self._stepper = Stepper(*arguments)
+    stepper, with_masks = self._stepper, self._masks is not None
+    if stepper is None or stepper.envs is not env or stepper.with_masks != with_masks:
+        stepper = self._stepper = Stepper(env, with_masks)
 
     self._is_collecting = True
     try:

@@ -10,43 +10,44 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_dqnplus.acceleration.copies import fast_containers
-
 FINAL_MASKS = "terminal_action_masks"
 
 
 class Stepper:
     """Steps `envs`. With masks, those at a time limit are left in `info[FINAL_MASKS]`."""
 
-    def __init__(self, envs: VecEnv, with_masks: bool, copies_fast: bool) -> None:
-        self.arguments = envs, with_masks, copies_fast
-        self._envs, self._base = envs, envs.unwrapped
-        self._prepare()
+    _base: Any
 
-    def _prepare(self) -> None:
-        base, (_, with_masks, copies_fast) = self._base, self.arguments
-        self._stand_ins: dict[str, Any] = {}
-        if isinstance(base, DummyVecEnv):
-            self._stand_ins = fast_containers(base) if copies_fast and type(base) is DummyVecEnv else {}
-            self._stand_ins["envs"] = [_EnvStandIn(env, with_masks) for env in base.envs]
+    def __init__(self, envs: VecEnv, with_masks: bool) -> None:
+        self.envs, self.with_masks, self._base = envs, with_masks, envs.unwrapped
+        self._name = ""  # Of the attribute whose members get stand-ins.
+        self._members: list[Any] = []
+        if isinstance(self._base, DummyVecEnv):
+            self._name = "envs"
         # A subclass that starts its own workers may step its envs in another way.
-        elif isinstance(base, SubprocVecEnv) and (with_masks or type(base).__init__ is SubprocVecEnv.__init__):
-            workers = _Workers(base, with_masks)
-            self._stand_ins["remotes"] = [_PipeStandIn(workers, index) for index in range(base.num_envs)]
-        self._originals = {name: getattr(base, name) for name in self._stand_ins}
-        self._members = list(self._originals.get("envs", ()))
+        elif isinstance(self._base, SubprocVecEnv) and (
+            with_masks or type(self._base).__init__ is SubprocVecEnv.__init__
+        ):
+            self._name = "remotes"
+
+    def _new_stand_ins(self) -> list[Any]:
+        if self._name == "envs":
+            return [_EnvStandIn(env, self.with_masks) for env in self._members]
+        workers = _Workers(self._base, self.with_masks)
+        return [_PipeStandIn(workers, index) for index in range(len(self._members))]
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        attributes = vars(self._base)
-        if self._members and not (attributes["envs"] is self._originals["envs"] == self._members):  # One was replaced.
-            self._prepare()
-        attributes.update(self._stand_ins)
+        if not self._name:
+            return self.envs.step(actions)
+        originals = getattr(self._base, self._name)
+        if (members := list(originals)) != self._members:  # A callback may replace an env.
+            self._members = members
+            self._stand_ins = self._new_stand_ins()
+        setattr(self._base, self._name, self._stand_ins)
         try:
-            return self._envs.step(actions)
+            return self.envs.step(actions)
         finally:
-            if "buf_infos" in self._originals:
-                self._originals["buf_infos"][:] = attributes["buf_infos"]
-            attributes.update(self._originals)
+            setattr(self._base, self._name, originals)
 
 
 class _EnvStandIn:
