@@ -110,7 +110,7 @@ def wraps_and_saving() -> dict[str, float]:
 def checkpoint_seconds() -> dict[str, float]:
     """With a million Ms. Pac-Man transitions."""
     from sb3_dqnplus import DQNPlus
-    from sb3_dqnplus.saving.checkpoint_folder import CheckpointFolder
+    from sb3_dqnplus.runs.folder import RunFolder
 
     buffer, fill, _ = filling("ours", partial(random_play, "MsPacman"), 1_000_000)
     fill()
@@ -121,7 +121,7 @@ def checkpoint_seconds() -> dict[str, float]:
         model.learn(0, reset_num_timesteps=False)  # One checkpoint at its start, and one at its end.
         times.append(time.perf_counter())
         DQNPlus.load(Path(folder, "checkpoint.zip"))
-        CheckpointFolder(folder).read("replay_buffer")
+        RunFolder(folder).read("replay_buffer")
         return {"Write": (times[1] - times[0]) / 2, "Check and read": time.perf_counter() - times[1]}
 
 

@@ -1,7 +1,6 @@
 # rl-zoo3 recipes for `--algo dqnplus`. Arguments that an entry leaves out take DQNPlus's defaults.
 
 default:
-  policy: MlpPolicy
   n_timesteps: !!float 1e6
 
 # Tuned on Ms. Pac-Man for a CPU: a small image, a small network, and large batches from many envs.

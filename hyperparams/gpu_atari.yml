@@ -23,4 +23,3 @@ atari:
   target_update_interval: 8000
   exploration_fraction: 0.02
   exploration_final_eps: 0.01
-  checkpoint_interval: 250000

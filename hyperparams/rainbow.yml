@@ -18,4 +18,3 @@ atari:
   head: categorical
   support: [-10, 10]
   noisy: true
-  checkpoint_interval: 250000

@@ -35,6 +35,7 @@ from .replay.samplers import RankSampler as RankSampler
 from .replay.samplers import Sampler as Sampler
 from .report.page import write_report as write_report
 from .report.runs import read_run as read_run
-from .report.training_log import TrainingLog as TrainingLog
+from .reporting import make_report as make_report
+from .runs.training_log import TrainingLog as TrainingLog
 
 __version__: str

@@ -22,7 +22,6 @@ from sb3_dqnplus.replay import adapter, stores
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import image_keys, split_space
 
-CHECKPOINT_INTERVAL = 100_000
 BYTES_BESIDE_OBSERVATIONS = 18  # Of a transition's action, reward, endings and link.
 # The network of a policy that is not ours.
 SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False}
@@ -45,13 +44,13 @@ def completed(given: dict[str, Any]) -> Settings:
         "exploration_initial_eps": 0.0 if is_noisy else TrainingConfig.exploration_initial_eps,
         "exploration_final_eps": 0.0 if is_noisy else TrainingConfig.exploration_final_eps,
         "n_atoms": getattr(head, "default_n_atoms", 1),
-        "checkpoint_interval": clean("checkpoint_dir", given["checkpoint_dir"]) and CHECKPOINT_INTERVAL,
     }
     settings = {name: clean(name, defaults.get(name) if given[name] is None else given[name]) for name in RULES}
     if getattr(head, "needs_support", False):
         settings["support"] = settings["support"] or _widest_returns(settings["gamma"], settings["reward_clip"])
-    if settings["checkpoint_interval"] and not settings["checkpoint_dir"]:
-        raise ValueError(f"`checkpoint_interval={given['checkpoint_interval']}` needs a `checkpoint_dir`.")
+    for name in ("checkpoint_interval", "auto_resume"):
+        if settings[name] and not settings["checkpoint_dir"]:
+            raise ValueError(f"`{name}={given[name]}` needs a `checkpoint_dir`.")
     return Settings.of_clean(settings)
 
 

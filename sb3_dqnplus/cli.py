@@ -12,10 +12,9 @@ def _resume(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from sb3_dqnplus.zoo.reporting import report
+    from sb3_dqnplus.reporting import make_report
 
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Some envs look for a display even to draw off screen.
-    print(report(args.run_dirs, args.output))
+    print(make_report(*args.run_dirs, output=args.output).path)
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -34,8 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--device", help="by default, the run's own")
     resume.set_defaults(run=_resume)
 
-    report = commands.add_parser("report", help="turn rl-zoo3 runs into an HTML page")
-    report.add_argument("run_dirs", metavar="RUN_DIR", nargs="+", help="the first run's agent is the one shown")
+    report = commands.add_parser("report", help="turn runs into an HTML page")
+    report.add_argument(
+        "run_dirs", metavar="RUN_DIR", nargs="+", help="a checkpoint_dir, a zoo run, or a folder of them"
+    )
     report.add_argument("-o", "--output", metavar="FOLDER", help="by default, the first run's folder")
     report.set_defaults(run=_report)
 

@@ -193,6 +193,7 @@ class TrainingConfig(Config):
     use_masking: bool = _setting(True, SWITCH)
     checkpoint_dir: str | os.PathLike | None = _setting(None, NONE | FOLDER)
     checkpoint_interval: int | None = _setting(None, count(1) | NONE)
+    auto_resume: bool = _setting(False, SWITCH)
     seed: int | None = _setting(
         None, number("a whole number from 0 to 2**32 - 1", lambda seed: 0 <= seed < 2**32 and seed % 1 == 0, int) | NONE
     )

@@ -15,13 +15,13 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import get_parameters_by_name, set_random_seed
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import building, generators
@@ -44,8 +44,10 @@ from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
-from sb3_dqnplus.saving import buffers, checkpoints, models
-from sb3_dqnplus.saving.checkpoint_folder import FILE_NAME, CheckpointFolder
+from sb3_dqnplus.runs import callbacks, evaluations
+from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
+from sb3_dqnplus.runs.run import Run
+from sb3_dqnplus.saving import buffers, models, normalization, optimizers
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import Observations
 from sb3_dqnplus.training import loop
@@ -139,8 +141,9 @@ class DQNPlus(DQN):
     :param layer_norm: Normalize each hidden layer before its activation.
     :param random_shift: Shift sampled images by up to this many pixels. True is 4.
     :param use_masking: Obey the env's `action_masks()`, if it has that method.
-    :param checkpoint_dir: A folder in which to keep the latest whole state of the run, for `resume`.
-    :param checkpoint_interval: Environment steps between checkpoints. By default 100,000.
+    :param checkpoint_dir: A folder for the whole run: its checkpoint, settings, logs, evaluations and best model.
+    :param checkpoint_interval: Environment steps between checkpoints. By default, one is written every ten minutes.
+    :param auto_resume: Let `learn` continue the run that is in `checkpoint_dir`, up to the total that it is given.
     :param accelerate: False runs plain torch, with none of our speed tricks. A list of their names allows just those.
     :param precision: Of image extractors during updates: "fp32", "bf16", or "auto" for bf16 where it is native.
     :param compile: Run the loss through `torch.compile`, which on a GPU also captures it as CUDA graphs.
@@ -164,7 +167,10 @@ class DQNPlus(DQN):
     _stepper: Stepper | None = None
     _is_collecting = False
     _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
-    _checkpoints: CheckpointFolder | None = None
+    _run: Run | None = None
+    _failure: loop.Failure | None = None
+    _evaluated_as: list[Any] | None = None
+    _learns_with_masks = False
     _owes_seeding = False
     _saved_scaling: dict[str, Any] | None = None
     _learns_scaled_rewards = False
@@ -225,6 +231,7 @@ class DQNPlus(DQN):
         use_masking: bool = TrainingConfig.use_masking,
         checkpoint_dir: str | os.PathLike | None = None,
         checkpoint_interval: int | None = None,
+        auto_resume: bool = TrainingConfig.auto_resume,
         accelerate: bool | Collection[str] = AccelerationConfig.accelerate,
         precision: str = AccelerationConfig.precision,
         compile: bool = AccelerationConfig.compile,
@@ -268,9 +275,9 @@ class DQNPlus(DQN):
             vars(self) | (self._settings.by_name() if self._settings else {})
         )
         vars(self).update(settings.by_name())
-        if self.checkpoint_dir is not None:
-            with self._checkpoint_folder().claimed():
-                pass  # A folder that `learn` would refuse is refused now.
+        if run := self._current_run():
+            with run.folder.locked():
+                run.require_free_folder()  # A folder that `learn` would refuse is refused now.
         self._setup_lr_schedule()
         self._default_schedule = building.epsilon_schedule(settings.training)
         self._threads = ThreadBudget(settings.acceleration)
@@ -313,7 +320,8 @@ class DQNPlus(DQN):
     @override
     def __getstate__(self) -> dict[str, Any]:
         # A pickled actor takes a cut-down copy of the policy.
-        return vars(self) | {"_wired_policy": None, "_stepper": None}
+        # The copy of a model is another run, and the checkpoint is not its own.
+        return vars(self) | {"_wired_policy": None, "_stepper": None, "_run": None}
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -362,11 +370,11 @@ class DQNPlus(DQN):
 
     def q_values(self, observation: Observations) -> np.ndarray:
         """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
-        return self.actor.q_values(observation)
+        return self.actor.q_values(normalization.network_input(self, observation))
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
         """Each action's possible returns, ascending, and their probabilities: (actions, n_atoms), or (B, ...) for B."""
-        return self.actor.return_distribution(observation)
+        return self.actor.return_distribution(normalization.network_input(self, observation))
 
     @override
     def predict(
@@ -380,10 +388,22 @@ class DQNPlus(DQN):
         """Choose the best actions that `action_masks` allow. Unless `deterministic`, explore as in training."""
         if action_masks is None:
             action_masks = getattr(observation, "action_masks", None)
+            if action_masks is None and self._learns_with_masks:
+                self._require_masks_not_needed()
+        if self._saved_scaling:
+            observation = normalization.network_input(self, observation)
         if self._is_choosing and episode_start is None:
             episode_start = self._last_episode_starts
         rate = None if deterministic else self.exploration_rate
         return self.actor.act(observation, rate, action_masks, episode_start, state, is_training=self._is_choosing)
+
+    def _require_masks_not_needed(self) -> None:
+        if self.use_masking and not self._is_choosing:
+            raise ValueError(
+                "This model learned with action masks, and without them would choose illegal actions. Pass "
+                "`action_masks=env.action_masks()` to `predict`, or evaluate with `evaluate_policy` from "
+                "sb3_contrib.common.maskable.evaluation. To allow every action, set `model.use_masking = False`."
+            )
 
     @override
     def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
@@ -391,6 +411,7 @@ class DQNPlus(DQN):
         obs: Any = self._last_obs
         if is_warm_up or getattr(self.predict, "__func__", None) is _OUR_PREDICT:
             rate, starts = self.exploration_rate, self._last_episode_starts
+            obs = normalization.network_input(self, obs) if self._saved_scaling else obs
             actions, _ = self.actor.act(obs, rate, self._masks, starts, is_warm_up=is_warm_up)
         else:
             actions = self._ask_own_predict(obs)
@@ -434,12 +455,17 @@ class DQNPlus(DQN):
         :param reset_num_timesteps: By default, only the step count starts again. If True, so do epsilon, beta and the
             warm-up. If False, nothing does.
         """
-        uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
-        folder = self._checkpoint_folder() if self.checkpoint_dir is not None else None
+        if self.env is None:
+            raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
         with ExitStack() as stack:
-            stack.enter_context(folder.claimed() if folder else nullcontext())
+            if run := self._current_run():
+                stack.enter_context(run.folder.locked())
+                if not (plan := run.plan(total_timesteps, reset_num_timesteps)):
+                    return self
+                total_timesteps, reset_num_timesteps = plan
+            uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
             is_small_network = is_small(self.policy.q_net, self.batch_size)
-            stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=folder is not None))
+            stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=run is not None))
             if self._owes_seeding:
                 self._seed_loaded_model()
             if reset_num_timesteps:
@@ -448,16 +474,13 @@ class DQNPlus(DQN):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            if folder:
-                checkpointer = checkpoints.Checkpointer(
-                    folder, {"log_interval": log_interval, "tb_log_name": tb_log_name}
-                )
-                checkpointer.init_callback(self)
-                stack.enter_context(checkpointer.interrupts.held_back(self.env))
-                callback = CallbackList([callback, checkpointer])
-                callback.model = self
+            if run:
+                callback = run.extended(callback)
+                stack.enter_context(run.attached({"log_interval": log_interval, "tb_log_name": tb_log_name}))
+            for each in callbacks.evaluators(callback):
+                stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
             callback.on_training_start(locals(), globals())
-            loop.run(self, total_timesteps, callback, log_interval)
+            loop.run(self, total_timesteps, callback, log_interval, run)
             callback.on_training_end()
         return self
 
@@ -479,8 +502,6 @@ class DQNPlus(DQN):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         normalizer, replay, progress = self._vec_normalize_env, self._replay, self._progress
-        if self.env is None:
-            raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
         if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != self.observation_space:
             raise ValueError(
                 "VecNormalize must wrap VecFrameStack and VecTransposeImage, not the other way round: "
@@ -489,17 +510,23 @@ class DQNPlus(DQN):
         if is_masked := self.use_masking and masks.has_masks(self.env):
             replay.require_masks()
         self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
-        self._learns_scaled_rewards = normalizer is not None and normalizer.norm_reward
+        self._learns_with_masks, scaler = is_masked, self._scaler()
+        self._learns_scaled_rewards = scaler is not None and scaler.norm_reward
 
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
             replay.truncate_episodes()
         if reset_num_timesteps:
+            progress.n_earlier_steps += self.num_timesteps
             progress.rollout_steps = progress.rollout_episodes = 0
         for annealing in (progress.epsilon, progress.beta):
             annealing.plan(self.num_timesteps, total_timesteps, reset_num_timesteps)
         # SB3's off-policy step would mark our newest row as a true ending, under `optimize_memory_usage`.
         setup_learn = partial(BaseAlgorithm._setup_learn, self) if replay.is_ours else super()._setup_learn
-        setup = setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        run = None if reset_num_timesteps else self._run
+        logger = run and run.logs.own_logger(self, tb_log_name)
+        self._logger = logger or self._logger
+        with evaluations.lending(self, _custom_logger=self._custom_logger or bool(logger)):
+            setup = setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._masks = masks.current(self.env) if is_masked else None
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         return setup
@@ -567,12 +594,12 @@ class DQNPlus(DQN):
 
     @override
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        learner, replay, beta = self.learner, self._replay, self.beta
+        learner, replay, beta, scaler = self.learner, self._replay, self.beta, self._scaler()
         self._update_learning_rate(learner.policy.optimizer)
         means: dict[str, float] = {}
         for _ in range(gradient_steps):
             self._threads.adjust()
-            batch = replay.sample(batch_size, self._vec_normalize_env, beta)
+            batch = replay.sample(batch_size, scaler, beta)
             metrics, priorities = learner.step(batch)
             self._n_updates += 1
             replay.update_priorities(batch, priorities, self._current_progress_remaining)
@@ -589,17 +616,23 @@ class DQNPlus(DQN):
     # Saving. Opening any of these files runs pickle.
 
     @override
-    def save(self, *args: Any, **kwargs: Any) -> None:
+    def save(self, path: files.Source, exclude: Any = None, include: Any = None) -> None:
+        """As in SB3, except that a file is replaced only by a whole one."""
+        target = files.destination(path, "zip")
+        if target and self._run and self._run.evaluations.save_if_best(self, target, self._run.id):
+            return
         vars(self).update(models.attributes_of_parts(self))
-        super().save(*args, **kwargs)
+        with files.replacing(target) if target else nullcontext(path) as file:
+            super().save(file, exclude, include)
 
     @override
     def _excluded_save_params(self) -> list[str]:
         parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_stepper", "_wired_policy"]
         rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
-        of_this_run = ["checkpoint_dir", "checkpoint_interval", "_checkpoints", "_masks", "_owes_seeding"]
-        return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, "_is_collecting", "_is_choosing"]
+        of_this_run = ["checkpoint_dir", "checkpoint_interval", "auto_resume", "_run", "_masks", "_owes_seeding"]
+        passing = ["_is_collecting", "_is_choosing", "_failure"]
+        return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
     @classmethod
     @override
@@ -623,9 +656,9 @@ class DQNPlus(DQN):
         return models.load(cls, partial(super().load, **options), path, custom_objects, kwargs)
 
     @classmethod
-    def load_to_play(cls, path: files.Source) -> Self:
-        """Load onto the CPU, with no env. Some buffers, such as HER's, cannot be built without one."""
-        return cls.load(path, device="cpu", replay_buffer_class=None, replay_buffer_kwargs={})
+    def load_to_play(cls, path: files.Source, env: GymEnv | None = None) -> Self:
+        """Load onto the CPU, with no room for a buffer. Some, such as HER's, could not be built without an env."""
+        return cls.load(path, env, "cpu", replay_buffer_class=None, replay_buffer_kwargs={}, buffer_size=1)
 
     @override
     def set_parameters(
@@ -634,6 +667,7 @@ class DQNPlus(DQN):
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        optimizers.rebuild(self.learner.policy, vars(self).pop("_loaded_optimizer", None))
         models.require_same_shapes(self.learner.policy, parameters.get("policy", {}))
         super().set_parameters(parameters, exact_match, device)
 
@@ -646,16 +680,23 @@ class DQNPlus(DQN):
         """Load transitions and priorities, to be sampled by this model's settings. SB3's own buffers are converted."""
         buffers.load(self, path, truncate_last_traj)
 
-    def _observation_scaling(self) -> dict[str, Any] | None:
-        """The attributes by which VecNormalize scales observations: in the env, or without one, when last saved."""
-        return self._saved_scaling if self.env is None else models.scaling_of(self._vec_normalize_env)
+    @override
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        self._saved_scaling = normalization.latest(self)
+        super().set_env(env, force_reset)
+        normalization.hand_over(self)
 
-    def _checkpoint_folder(self) -> CheckpointFolder:
-        if self._checkpoints is None or self._checkpoints.path != Path(self.checkpoint_dir):
-            self._checkpoints = CheckpointFolder(self.checkpoint_dir)
-            self.checkpoint_dir = self._checkpoints.path
-        self.checkpoint_interval = self.checkpoint_interval or building.CHECKPOINT_INTERVAL
-        return self._checkpoints
+    def _scaler(self) -> VecNormalize | None:
+        """What scales the buffer's raw observations and rewards for the network."""
+        return (self._saved_scaling and normalization.own_scaler(self)) or self._vec_normalize_env
+
+    def _current_run(self) -> Run | None:
+        if self.checkpoint_dir is None:
+            self._run = None
+        elif self._run is None or self._run.folder.path != Path(self.checkpoint_dir):
+            self._run = Run(self, self.checkpoint_dir)
+            self.checkpoint_dir = self._run.folder.path
+        return self._run
 
     @classmethod
     def resume(
@@ -672,14 +713,15 @@ class DQNPlus(DQN):
         :param env: Built as the run's own was.
         :param custom_objects: As for `load`.
         """
-        folder = CheckpointFolder(Path(path).parent if Path(path).name == FILE_NAME else path)
-        if not folder.file.is_file():
+        folder = RunFolder(Path(path).parent if Path(path).name == CHECKPOINT else path)
+        if not folder.checkpoint.is_file():
             raise FileNotFoundError(
-                f"There is no {FILE_NAME} in {folder.path}. A run with `checkpoint_dir` writes one."
+                f"There is no {CHECKPOINT} in {folder.path}. A run with `checkpoint_dir` writes one."
             )
         with folder.locked():
-            model = cls.load(folder.file, maybe_make_env(env, 0), device, custom_objects, force_reset=False)
-            learn_kwargs = checkpoints.restore(model, folder, custom_objects or {})
+            model = cls.load(folder.checkpoint, maybe_make_env(env, 0), device, custom_objects, force_reset=False)
+            model._run = Run(model, folder.path)
+            learn_kwargs = model._run.resume(custom_objects or {})
         n_left = model._total_timesteps - model.num_timesteps
         return model.learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
 

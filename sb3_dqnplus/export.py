@@ -17,19 +17,33 @@ from torch import nn
 from sb3_dqnplus.dqn_plus import DQNPlus
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.networks.policies import chooses_by_argmax
-from sb3_dqnplus.saving.models import scaling_of
+from sb3_dqnplus.saving import normalization
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import join, split, split_space
 
 OUTPUTS = ["q_values", "actions"]
+MASKS = "action_masks"
 
 
 def _input_name(key: str | None) -> str:
-    return "observations" if key is None else f"observed_{key}" if key in OUTPUTS else str(key)
+    return "observations" if key is None else f"observed_{key}" if key in (*OUTPUTS, MASKS) else str(key)
+
+
+def _inputs(model: DQNPlus) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """The shape and type of each input, less its batch axis."""
+    inputs = {_input_name(key): (part.shape, part.dtype) for key, part in split_space(model.observation_space).items()}
+    if model._learns_with_masks and model.use_masking:
+        inputs[MASKS] = (ActionCodec(model.action_space).n_choices,), np.dtype(bool)
+    return inputs
+
+
+def _observation_scaling(model: DQNPlus, normalizer: VecNormalize | None) -> normalization.Scaling | None:
+    scaling = normalization.latest(model) if normalizer is None else normalization.scaling_of(normalizer)
+    return scaling if scaling and scaling["norm_obs"] else None
 
 
 class GreedyNetwork(nn.Module):
-    """From observations of the model's space, one input for each key, to Q-values and the best actions."""
+    """From observations, one input for each key, and any masks, to Q-values and the best actions."""
 
     def __init__(self, model: DQNPlus, scaling: dict[str, Any] | None) -> None:
         super().__init__()
@@ -44,13 +58,18 @@ class GreedyNetwork(nn.Module):
 
     @override
     def forward(self, inputs: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor]:
-        parts = dict(zip(self._keys, inputs, strict=True))
+        parts = dict(zip(self._keys, inputs, strict=False))
         for key, (mean, deviation) in self._scaling.items():
             parts[key] = ((parts[key].double() - mean) / deviation).float().clamp(-self._clip, self._clip)
         q_values = self.policy.q_net(join({key: part.clone() for key, part in parts.items()}))
-        if self._has_own_rule:
-            return q_values, self.policy._predict(join(parts), deterministic=True)
-        return q_values, self._codec.to_actions(q_values.argmax(dim=1))
+        masks = inputs[-1] if len(inputs) > len(parts) else None
+        actions = self._codec.to_actions((q_values if masks is None else q_values.where(masks, -th.inf)).argmax(dim=1))
+        if not self._has_own_rule:
+            return q_values, actions
+        own = self.policy._predict(join(parts), deterministic=True)
+        if masks is not None:
+            own = own.where(masks.gather(1, self._codec.to_choices(own)[:, None])[:, 0], actions)
+        return q_values, own
 
 
 def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | None = None) -> None:
@@ -62,10 +81,9 @@ def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | N
         raise ImportError("Exporting needs the `export` extra: pip install onnx onnxscript")
     if normalizer is not None and normalizer.norm_obs and normalizer.observation_space != model.observation_space:
         raise ValueError(f"The VecNormalize statistics are not those of {model.observation_space}.")
-    scaling = model._observation_scaling() if normalizer is None else scaling_of(normalizer)
-    spaces: Any = split_space(model.observation_space)
+    scaling, inputs = _observation_scaling(model, normalizer), _inputs(model)
     # A batch of one would be taken for a fixed size.
-    examples = [th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in spaces.values()]
+    examples = [th.from_numpy(np.zeros((2, *shape), dtype)) for shape, dtype in inputs.values()]
 
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     exporter_log = logging.getLogger("torch.onnx")
@@ -78,7 +96,7 @@ def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | N
                 GreedyNetwork(model, scaling).eval(),
                 (examples,),
                 path,
-                input_names=list(map(_input_name, spaces)),
+                input_names=list(inputs),
                 output_names=OUTPUTS,
                 dynamic_shapes=([{0: batch}] * len(examples),),
                 dynamo=True,
@@ -95,7 +113,7 @@ def export_file(model_path: str, path: str, normalizer_path: str | Path | None =
     if Path(path).suffix.lower() == ".zip" or Path(path).resolve() == source.resolve():
         raise ValueError(f"The output must not be a model's name, like {path}: give MODEL.zip, then OUT.onnx.")
     model, normalizer = DQNPlus.load_to_play(source), None
-    if not normalizer_path and not model._observation_scaling():
+    if not normalizer_path and not _observation_scaling(model, None):
         # A model of SB3's DQN holds no statistics, but the zoo keeps them with its run's settings.
         beside = [args.with_name("vecnormalize.pkl") for args in source.parent.glob("*/args.yml")]
         normalizer_path = next(filter(Path.exists, beside), None)
@@ -104,9 +122,9 @@ def export_file(model_path: str, path: str, normalizer_path: str | Path | None =
             if not isinstance(normalizer := pickle.load(file), VecNormalize):
                 raise TypeError(f"it holds a {type(normalizer).__name__}")
     export(model, path, normalizer)
-    parts = split_space(model.observation_space).items()
     inputs = [
-        f"  {_input_name(key)}: {part.dtype} ({', '.join(map(str, ('batch', *part.shape)))})" for key, part in parts
+        f"  {name}: {dtype} ({', '.join(map(str, ('batch', *shape)))})"
+        for name, (shape, dtype) in _inputs(model).items()
     ]
-    is_scaled = scaling_of(normalizer) or model._observation_scaling()
+    is_scaled = _observation_scaling(model, normalizer)
     return "\n".join([f"Wrote {path}{', with VecNormalize built in' * bool(is_scaled)}. Its inputs:", *inputs])

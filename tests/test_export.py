@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus.cli import main
 from sb3_dqnplus.export import export
-from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, small_model
+from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, Rota, small_model
 
 
 @pytest.mark.parametrize(
@@ -51,3 +51,10 @@ def test_a_model_is_never_written_over(tmp_path):
     small_model(Counter()).save(path := tmp_path / "model.zip")
     with pytest.raises(SystemExit, match=r"MODEL\.zip, then OUT\.onnx"):
         main(["export", str(path), str(path)])
+
+
+def test_a_model_that_learned_with_masks_takes_them(tmp_path):
+    small_model(Rota(start=3)).learn(20).save(tmp_path / "model")
+    main(["export", str(tmp_path / "model"), str(tmp_path / "out.onnx")])
+    inputs = {"observations": np.zeros((4, 1), np.float32), "action_masks": np.eye(4, dtype=bool)}
+    assert onnxruntime.InferenceSession(tmp_path / "out.onnx").run(["actions"], inputs)[0].tolist() == [3, 4, 5, 6]

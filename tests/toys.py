@@ -2,13 +2,17 @@
 
 import subprocess
 import sys
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
+from sb3_dqnplus.runs.run import Run
 
 ALL_OFF = {
     "double_q": False,
@@ -124,6 +128,31 @@ def add_steps(buffer, rewards, ending=None):
 
 def stop_at(step):
     return lambda local, _: local["self"].num_timesteps != step
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def callback(local, _):
+        if local["self"].num_timesteps >= step:
+            raise Crash
+        return True
+
+    return callback
+
+
+def crashed(model, planned, step, *callbacks):
+    with pytest.raises(Crash):
+        model.learn(planned, [ConvertCallback(crash_at(step)), *callbacks])
+    return model
+
+
+def killed(model, planned, step, *callbacks):
+    """As after a SIGKILL: the folder has the last checkpoint that was due, and logs that go on beyond it."""
+    with patch.object(Run, "write_after"), patch("sb3_dqnplus.runs.training_log.SECONDS_BETWEEN_WRITES", 0):
+        return crashed(model, planned, step, *callbacks)
 
 
 def assert_same_weights(first, second):

@@ -64,6 +64,7 @@ class ThreadBudget:
         self._config = config
         self._most = 1  # Above 1 only while the number follows the load.
         self.pinned: int | None = None
+        self.may_pin = True
 
     @contextmanager
     def applied(self, is_small: bool, uses_numpy: bool, must_be_steady: bool) -> Iterator[None]:
@@ -71,7 +72,7 @@ class ThreadBudget:
 
         :param must_be_steady: Keep one number, for this call and later ones, since rounding depends on it.
         """
-        original = th.get_num_threads()
+        original, must_be_steady = th.get_num_threads(), must_be_steady and self.may_pin
         n_threads = self._config.n_threads or self.pinned
         if n_threads is None and self._config.uses("threads") and not _user_has_chosen():
             n_threads = 1 if is_small else min(original, machine.usable_cores())

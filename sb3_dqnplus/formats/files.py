@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,14 @@ def located(source: Any, suffix: str) -> Any:
     return with_suffix if not Path(source).is_file() and with_suffix.exists() else Path(source)
 
 
+def destination(target: Any, suffix: str) -> Path | None:
+    """The ordinary file that SB3 would write for `target`, if it would write one."""
+    if not isinstance(target, str | os.PathLike):
+        return None
+    path = Path(target) if Path(target).suffix else Path(f"{target}.{suffix}")
+    return path if path.is_file() or not path.exists() else None
+
+
 @contextmanager
 def reading(source: Any, kind: str) -> Iterator[None]:
     """Name the file in any error. Unpickling damaged data can raise almost anything."""
@@ -62,6 +71,23 @@ def saving_python(source: Any) -> str | None:
     with zipfile.ZipFile(source) as archive:
         system = archive.read("system_info.txt").decode() if "system_info.txt" in archive.namelist() else ""
     return found[1] if (found := re.search(r"Python: (\d+\.\d+)", system)) else None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Any]:
+    """A file that takes the place of `path` only once it is whole, so that a kill cannot cost the one before."""
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb+") as file:
+            yield file
+        try:
+            partial.replace(path)
+        except OSError:  # Windows refuses while a reader has it open, and Docker if it is mounted.
+            shutil.copyfile(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _digest(file: IO[bytes], size: int) -> bytes:

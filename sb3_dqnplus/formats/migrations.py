@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 3, 3, 2
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 4, 4, 3
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -42,6 +42,8 @@ def upgraded_model(attributes: dict[str, Any]) -> dict[str, Any]:
         attributes["exploration_schedule"] = None  # It was always derived from the other settings.
         if attributes.get("layer_norm") and _may_have_own_activations(attributes):
             attributes["layer_norm"] = "torch_activations"
+    if version < 4 and (scaling := attributes.get("_saved_scaling")):
+        attributes["_saved_scaling"] = scaling | {"norm_obs": True, "norm_reward": False}
     return attributes | {"format_version": MODEL_VERSION}
 
 
@@ -72,10 +74,18 @@ def _may_have_own_activations(attributes: dict[str, Any]) -> bool:
 
 
 def upgraded_buffer(saved: dict[str, Any]) -> dict[str, Any]:
+    require_known_format(version := saved["format_version"], BUFFER_VERSION)
+    if version < 3:
+        saved = _buffer_with_streams(saved)
+    if version < 4:  # Arrays were not cut into chunks.
+        for store in (*saved["state"]["stores"].values(), saved["state"]["illegal"]):
+            if store and "arrays" in store:
+                store["chunks"] = [(side, 0, values) for side, values in enumerate(store.pop("arrays"))]
+    return saved
+
+
+def _buffer_with_streams(saved: dict[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 were the buffer's attributes, with every env's steps in lock-step rows."""
-    require_known_format(saved["format_version"], BUFFER_VERSION)
-    if saved["format_version"] == BUFFER_VERSION:
-        return saved
     attributes = {name: value for name, value in saved.items() if name != "format_version"}
     n_envs, n_added, dones = saved["n_envs"], saved["sampler"]["n_added"], saved["dones"].ravel()
     capacity, slots = saved["buffer_size"] * n_envs, np.arange(len(dones))
@@ -102,6 +112,10 @@ def upgraded_checkpoint(run: dict[str, Any]) -> dict[str, Any]:
         attributes = run["attributes"]
         run = run | {"checkpoint_interval": attributes["checkpoint_interval"], "threads": attributes["_pinned_threads"]}
         run["rngs"] = {"rng": attributes["_rng"], "evaluation_rng": attributes["_play_rng"]}
+    if run["format_version"] < 3:  # It knew nothing of callbacks or settings, and only where Monitor's logs had got to.
+        marks = [(line, size, seconds) for each in run["envs"]["logs"] for seconds, line, size in each if line]
+        run = run | {"id": None, "calls": None, "settings": None, "callbacks": None, "evaluations": None}
+        run["logs"] = {"folder": None, "files": {}, "marks": marks, "tensorboard": None, "events": {}, "unwritten": {}}
     return run
 
 

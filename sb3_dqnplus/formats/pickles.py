@@ -45,6 +45,18 @@ class Portable:
         return loads, (cloudpickle.dumps(self._value), THIS_PYTHON)
 
 
+def is_unimportable(value: Any) -> bool:
+    """Whether it is a class or function that pickle could not find by its name, such as a lambda."""
+    is_code = isinstance(value, type | types.FunctionType) and value.__module__ != "builtins"
+    return is_code and _named(value.__module__, value.__qualname__) is not value
+
+
+class _Pickler(pickle.Pickler):
+    @override
+    def reducer_override(self, value: Any) -> Any:
+        return Portable(value).__reduce__() if is_unimportable(value) else NotImplemented
+
+
 class _Unpickler(pickle.Unpickler):
     @override
     def find_class(self, module: str, name: str) -> Any:
@@ -137,8 +149,13 @@ class _OtherPythonUnpickler(_Unpickler):
         )
 
 
+def dump(value: Any, file: Any) -> None:
+    """A plain pickle, which can also hold a class that was defined inside a function."""
+    _Pickler(file, protocol=5).dump(value)
+
+
 def load(file: IO[bytes]) -> Any:
-    """For a plain pickle, which holds no bytecode."""
+    """For a plain pickle, whose only bytecode is `Portable`."""
     return _Unpickler(file).load()
 
 

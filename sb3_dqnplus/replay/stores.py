@@ -13,6 +13,8 @@ STEPS_PER_SEGMENT = 64
 # Below this many bytes, the bookkeeping for a frame costs about as much as compressing it saves.
 SMALLEST_FRAME = 256
 MOST_WRITERS = 4096
+# From this size on, malloc returns freed memory to the system at once.
+BYTES_PER_CHUNK = 2**25
 MOST_FRAMES = 2**16 // (2 * STEPS_PER_SEGMENT)
 
 
@@ -55,10 +57,16 @@ class ArrayStore:
 
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any) -> None:
         self._shape, self._dtype = (capacity, *shape), dtype
+        self._loaded: list[tuple[int, int, np.ndarray]] = []
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
-        return [np.zeros(self._shape, self._dtype) for _ in range(2)]
+        arrays = [np.zeros(self._shape, self._dtype) for _ in range(2)]
+        # Only now has the unpickler let go of the chunks, so that each is freed as it is copied.
+        while self._loaded:
+            side, start, chunk = self._loaded.pop()
+            arrays[side][start : start + len(chunk)] = chunk
+        return arrays
 
     def write(self, slots: Any, streams: Sequence[Hashable], obs: np.ndarray, next_obs: np.ndarray) -> None:
         self._arrays[0][slots], self._arrays[1][slots] = obs, next_obs
@@ -68,11 +76,15 @@ class ArrayStore:
         return obs.take(slots, axis=0), next_obs.take(next_slots, axis=0)
 
     def state_dict(self, n_slots: int) -> dict[str, Any]:
-        return {"arrays": [values[:n_slots] for values in self._arrays] if n_slots else []}
+        length = BYTES_PER_CHUNK // max(math.prod(self._shape[1:]) * np.dtype(self._dtype).itemsize, 1) + 1
+        starts = range(0, n_slots, length)
+        return {
+            "chunks": [(side, at, self._arrays[side][:n_slots][at : at + length]) for side in (0, 1) for at in starts]
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for side, saved in enumerate(state["arrays"]):
-            self._arrays[side][: len(saved)] = saved
+        vars(self).pop("_arrays", None)
+        self._loaded = list(state["chunks"])
 
 
 class Segment:

@@ -1,7 +1,9 @@
-"""Curves over the course of training. Runs of one group share a line, their mean, in a band from worst to best."""
+"""Curves over the course of training. Runs of one group share a line, their mean, in a band of its uncertainty."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from sb3_dqnplus.report import style
 from sb3_dqnplus.report.runs import Run
 
 N_POINTS = 400
+N_RESAMPLES = 2000
 STEPS = "Environment steps"
 METRICS = {"loss": "Loss", "mean_q": "Mean Q-value", "td_error": "Mean TD error", "epsilon": "Epsilon", "beta": "Beta"}
 
@@ -23,6 +26,14 @@ def running_mean(values: pd.Series) -> pd.Series:
     return values.rolling(max(len(values) // 20, 1), min_periods=1).mean()
 
 
+def bootstrap_interval(values: np.ndarray) -> np.ndarray:
+    """The (2, ...) ends of the 95% percentile interval of the mean of `values`, whose first axis is the runs."""
+    counts = np.random.default_rng(0).multinomial(len(values), np.full(len(values), 1 / len(values)), N_RESAMPLES)
+    with np.errstate(invalid="ignore"), warnings.catch_warnings(action="ignore"):  # A run that has ended is NaN.
+        means = (counts @ np.nan_to_num(values)) / (counts @ np.isfinite(values))
+        return np.nanquantile(means, [0.025, 0.975], axis=0)
+
+
 def _logged(column: str, run: Run) -> tuple[pd.Series, pd.Series]:
     return run.training["steps"], run.training[column]
 
@@ -31,7 +42,7 @@ def _smoothed(column: str, run: Run) -> tuple[pd.Series, pd.Series]:
     return run.training["steps"], running_mean(run.training[column])
 
 
-def _groups(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def groups_of(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return {group: [run for run in runs if run.group == group] for group in dict.fromkeys(run.group for run in runs)}
 
 
@@ -40,33 +51,45 @@ def _draw_group(axes: Any, runs: list[Run], series: Series, color: str, dashes: 
     if not curves:
         return axes.plot([], [], dashes, color=color)[0]
     grid = np.linspace(min(x.iloc[0] for x, _ in curves), max(x.iloc[-1] for x, _ in curves), N_POINTS)
+    if (
+        sum(len(x) for x, _ in curves) < N_POINTS
+    ):  # Few points, such as evaluations, are drawn where they were measured.
+        grid = np.unique(np.concatenate([x for x, _ in curves]))
     values = pd.DataFrame([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
     if len(curves) > 1:
-        axes.fill_between(grid, values.min(), values.max(), color=color, alpha=0.2, linewidth=0)
-    return axes.plot(grid, values.mean(), dashes, color=color, marker="o" if grid[0] == grid[-1] else None)[0]
+        axes.fill_between(grid, *bootstrap_interval(values.to_numpy()), color=color, alpha=0.2, linewidth=0)
+    return axes.plot(grid, values.mean(), dashes, color=color, marker="o" if len(grid) <= 20 else None, markersize=4)[0]
 
 
 def _draw(axes: Any, runs: Sequence[Run], series: Series) -> list[Any]:
     """Return a line for each group."""
     return [
         _draw_group(axes, members, series, style.COLORS[number % len(style.COLORS)], style.DASHES[number % 4])
-        for number, members in enumerate(_groups(runs).values())
+        for number, members in enumerate(groups_of(runs).values())
     ]
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
-    return [name + (f" ({len(members)} runs)" if len(members) > 1 else "") for name, members in _groups(runs).items()]
+    return [name + (f" ({len(members)} runs)" if len(members) > 1 else "") for name, members in groups_of(runs).items()]
+
+
+def _scores(kind: str, column: str, unit: float, run: Run) -> tuple[pd.Series, pd.Series]:
+    table = getattr(run, kind)
+    return table[column] / unit, running_mean(table["score"]) if kind == "episodes" else table["score"]
 
 
 def learning_curves(runs: Sequence[Run]) -> Figure:
-    """The score of training episodes against steps and against wall time."""
-    figure, (by_steps, by_time) = style.new_figure(1, 2, 3.8, sharey=True)
-    longest = max(run.episodes["seconds"].iloc[-1] for run in runs)
-    unit, seconds = ("minutes", 60) if longest > 300 else ("seconds", 1)
-    lines = _draw(by_steps, runs, lambda run: (run.episodes["steps"], running_mean(run.episodes["score"])))
-    _draw(by_time, runs, lambda run: (run.episodes["seconds"] / seconds, running_mean(run.episodes["score"])))
-    style.label(by_steps, STEPS, "Episode score, running mean")
-    style.label(by_time, f"Wall time ({unit})", "")
+    """The scores of training episodes, and beside them those of any evaluations, against steps and wall time."""
+    titles = {"episodes": "Training episodes, running mean", "evaluations": "Greedy evaluations"}
+    kinds = list(titles)[: 1 + any(len(run.evaluations) for run in runs)]
+    figure, panels = style.new_figure(*((2, 2, 6.4) if len(kinds) > 1 else (1, 2, 3.8)), sharey=True)
+    unit, seconds = ("minutes", 60) if max(run.last("seconds") for run in runs) > 300 else ("seconds", 1)
+    sides = [("steps", 1, STEPS), ("seconds", seconds, f"Wall time ({unit})")]
+    for number, (axes, ((column, scale, label), kind)) in enumerate(zip(panels, product(sides, kinds), strict=True)):
+        lines = _draw(axes, runs, partial(_scores, kind, column, scale))
+        axes.set_title(titles[kind], fontsize="medium")
+        axes.set_xlim(0, 1.02 * max(run.last(column) for run in runs) / scale or 1)
+        style.label(axes, label, "" if number % 2 else "Score")
     style.add_legend(figure, lines, _names(runs))
     return figure
 
@@ -90,7 +113,7 @@ def overestimation(runs: Sequence[Run], greedy: tuple[float, float] | None = Non
 
     :param greedy: The same two for the first run's agent when it does not explore, from `greedy_values`.
     """
-    groups = _groups([run for run in runs if run.training["predicted"].notna().any()])
+    groups = groups_of([run for run in runs if run.training["predicted"].notna().any()])
     figure, panels = style.new_figure(max(len(groups), 1), 1, 0.6 + 2.8 * max(len(groups), 1))
     looks = {"predicted": (style.VERMILION, "--"), "obtained": (style.BLUE, "-")}
     for axes, (name, members) in zip(panels, groups.items(), strict=False):
@@ -99,7 +122,7 @@ def overestimation(runs: Sequence[Run], greedy: tuple[float, float] | None = Non
         style.label(axes, STEPS, "Discounted return")
     names = ["Predicted in training", "Obtained in training"]
     if greedy and runs[0].group in groups:
-        end = runs[0].episodes["steps"].iloc[-1]
+        end = runs[0].last("steps")
         lines += panels[0].plot(end, greedy[0], "^", color=style.VERMILION, markersize=9, markeredgecolor="black")
         lines += panels[0].plot(end, greedy[1], "o", color=style.BLUE, markersize=9, markeredgecolor="black")
         names += ["Predicted in greedy play", "Obtained in greedy play"]

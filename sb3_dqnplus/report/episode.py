@@ -1,10 +1,13 @@
-"""A GIF of one episode: the game, what the network is given, and what it makes of each action."""
+"""A film of one episode: the game, what the network is given, and what it makes of each action."""
 
 import math
 import os
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
+import imageio_ffmpeg
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from stable_baselines3.common.vec_env import VecEnv
@@ -17,7 +20,7 @@ from sb3_dqnplus.spaces.observations import split
 from sb3_dqnplus.vec_envs import visits
 from sb3_dqnplus.vec_envs.masks import carrying_masks
 
-MOST_STEPS = 5000
+MOST_STEPS, MOST_SECONDS = 5000, 20.0
 MOST_FRAMES = 300
 MOST_LINES = 18
 SIDE, MARGIN, TOP = 260, 14, 34
@@ -41,10 +44,11 @@ def _fitted(pixels: np.ndarray) -> Image.Image:
     return image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)
 
 
-def _play(model: Any, envs: VecEnv) -> list[Moment]:
-    """Play greedily. A long episode keeps every second step, then every fourth, and so on."""
+def _play(model: Any, envs: VecEnv) -> tuple[list[Moment], bool]:
+    """Play greedily, and say whether the episode ended. A long one keeps every second step, then every fourth..."""
     moments: list[Moment] = []
     observations, score, stride = envs.reset(), 0.0, 1
+    deadline = time.monotonic() + MOST_SECONDS
     for step in tqdm(range(MOST_STEPS), "Playing an episode", leave=False, disable=None, total=math.inf):
         if step % stride == 0:
             q_values, masks = model.q_values(observations)[0], getattr(observations, "action_masks", None)
@@ -58,8 +62,10 @@ def _play(model: Any, envs: VecEnv) -> list[Moment]:
         score += float(rewards[0])
         # Atari's wrappers also end an episode at each lost life.
         if dones[0] and ("episode" in infos[0] or not infos[0].get("lives")):
+            return moments, True
+        if time.monotonic() > deadline:
             break
-    return moments
+    return moments, False
 
 
 def _action_names(envs: VecEnv) -> list[str]:
@@ -73,6 +79,8 @@ def _action_names(envs: VecEnv) -> list[str]:
 def _own_action_names(env: Any) -> list[str] | None:
     if env.has_wrapper_attr("get_action_meanings"):
         return [name.lower() for name in env.get_wrapper_attr("get_action_meanings")()]
+    if isinstance(named := getattr(getattr(env.unwrapped, "action_type", None), "actions", None), dict):  # highway-env
+        return [str(name).lower() for name in named.values()]
     return LAKE_ACTIONS if type(env.unwrapped).__name__.startswith("FrozenLake") else None
 
 
@@ -125,16 +133,37 @@ class _Painter:
             draw.text((left + SIDE, middle), f"{value:#.4g}", "black", anchor="rm")
 
 
+class Film:
+    """One greedy episode of `env`, which shows its game if it was made with `render_mode="rgb_array"`."""
+
+    def __init__(self, model: Any, env: Any) -> None:
+        envs = carrying_masks(model._wrap_env(env), model.use_masking)
+        moments, self.is_whole = _play(model, envs)
+        painter = _Painter(moments, _action_names(envs))
+        self._frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
+        self._milliseconds = 250 if len(moments) < 80 else 80
+
+    def save_gif(self, path: str | os.PathLike) -> None:
+        # With one palette, a frame need store only the pixels that changed.
+        samples = np.vstack([np.asarray(frame) for frame in self._frames[:: max(len(self._frames) // 12, 1)]])
+        palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
+        palette.putpalette(
+            [255 if level > 244 else level for level in palette.getpalette() or ()]
+        )  # The page is white.
+        first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in self._frames)
+        first.save(path, "GIF", save_all=True, append_images=rest, duration=self._milliseconds, loop=0)
+
+    def save_mp4(self, path: str | os.PathLike) -> None:
+        options = {
+            "fps": 1000 / self._milliseconds,
+            "macro_block_size": 2,
+            "output_params": ["-movflags", "+faststart"],
+        }
+        with closing(imageio_ffmpeg.write_frames(os.path.abspath(path), self._frames[0].size, **options)) as writer:
+            writer.send(None)
+            for frame in self._frames:
+                writer.send(frame.tobytes())
+
+
 def episode_gif(model: Any, env: Any, path: str | os.PathLike) -> None:
-    """Play one greedy episode of `env`, which shows its game if it was made with `render_mode="rgb_array"`."""
-    envs = carrying_masks(model._wrap_env(env), model.use_masking)
-    moments = _play(model, envs)
-    painter = _Painter(moments, _action_names(envs))
-    frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
-    # With one palette, a frame need store only the pixels that changed.
-    samples = np.vstack([np.asarray(frame) for frame in frames[:: max(len(frames) // 12, 1)]])
-    palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
-    palette.putpalette([255 if level > 244 else level for level in palette.getpalette() or ()])  # Keeps the page white.
-    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    milliseconds = 250 if len(frames) < 80 else 80
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    Film(model, env).save_gif(path)

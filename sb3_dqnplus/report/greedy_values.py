@@ -1,5 +1,6 @@
 """What an agent expects of its own greedy play, and what that play brings."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,21 @@ from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.vec_envs.masks import carrying_masks
 
 
-def greedy_values(model: Any, env: Any, n_steps: int = 3000) -> tuple[float, float]:
+def greedy_values(model: Any, env: Any, n_steps: int = 3000, seconds: float = 10.0) -> tuple[float, float]:
     """The mean Q-value of the actions taken, and the mean discounted return after them.
 
-    A return that was cut short, by a time limit or by `n_steps`, is completed by the last Q-value before the cut.
+    A return that was cut short, by a time limit, `n_steps` or `seconds`, is completed by the Q-value at the cut.
     """
     envs, steps = carrying_masks(model._wrap_env(env), model.use_masking), []
+    deadline = time.monotonic() + seconds
     observations, clip = envs.reset(), model.reward_clip or np.inf
     for _ in tqdm(range(n_steps), "Playing greedily", leave=False, disable=None):
         actions = model.predict(observations, deterministic=True)[0]
         q_value = model.q_values(observations)[0, ActionCodec(model.action_space).to_choices(actions[0])]
         observations, rewards, dones, infos = envs.step(actions)
         steps.append((q_value, np.clip(rewards[0], -clip, clip), dones[0], infos[0].get("TimeLimit.truncated")))
+        if time.monotonic() > deadline:
+            break
     returns: list[float] = []
     for q_value, reward, done, timed_out in reversed(steps):
         if timed_out or not (done or returns):

@@ -1,20 +1,21 @@
 """Chooses the figures that suit some runs and an agent, and writes them with a page that holds them all."""
 
 import base64
+import mimetypes
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm import tqdm
 
 from sb3_dqnplus.report import curves, lake
-from sb3_dqnplus.report.episode import episode_gif
+from sb3_dqnplus.report.episode import Film
 from sb3_dqnplus.report.greedy_values import greedy_values
 from sb3_dqnplus.report.preprocessing import preprocessing_steps
 from sb3_dqnplus.report.runs import Run
@@ -32,7 +33,11 @@ def _png(name: str, title: str, caption: str, draw: Callable[..., Figure], *args
 
 
 def _training_sections(runs: Sequence[Run], play: Callable[[], tuple[float, float] | None]) -> Iterator[Section]:
-    caption = "Training episodes, exploration included. A band spans the worst and best of runs with equal settings."
+    caption = "Training episodes include exploration, so they score below the greedy policy."
+    if not any(len(run.evaluations) for run in runs):
+        caption += " To see that too, train with an EvalCallback."
+    if len(curves.groups_of(runs)) < len(runs):
+        caption += " Runs with equal settings share a mean, in its 95% bootstrap interval."
     yield _png("learning", "Learning curves", caption, curves.learning_curves, runs)
     if logged := [run for run in runs if len(run.training)]:
         caption = "Means over the sampled batches, and the two schedules."
@@ -48,18 +53,40 @@ def _training_sections(runs: Sequence[Run], play: Callable[[], tuple[float, floa
 def _agent_sections(run: Run, model: Any, env: Any) -> Iterator[Section]:
     envs = model._wrap_env(env)
     caption = f"A greedy episode by the agent of {run.name}. Its choice is the orange bar."
-    yield Section("episode.gif", "One episode", caption, partial(episode_gif, model, envs))
+    film = Film(model, envs)
+
+    def save_film(path: Path) -> None:
+        film.save_mp4(path)
+        film.save_gif(path.with_suffix(".gif"))
+
+    yield Section("episode.mp4", "One episode", caption + " Only its start is shown." * (not film.is_whole), save_film)
     if not isinstance(envs.unwrapped, DummyVecEnv):
         return
     game = envs.unwrapped.envs[0]
     if game.has_wrapper_attr("lake") and game.observation_space == model.observation_space:
-        yield _png("successes", "Reaching the gift", f"The training episodes of {run.name}.", curves.successes, run)
+        if len(run.episodes):
+            yield _png("successes", "Reaching the gift", f"The training episodes of {run.name}.", curves.successes, run)
         caption = "Both probabilities are exact, from the lake's transition table. Tied optimal moves are all shown."
         yield _png("policy", "The policy on the map", caption, lake.policy_maps, model, game)
         yield _png("views", "The view from each cell", "All that the network is given.", lake.views, game)
     elif game.has_wrapper_attr("ale") and len(game.unwrapped.observation_space.shape or ()) > 1:
         caption = "The same moment after each wrapper that changes the image."
         yield _png("preprocessing", "Preprocessing", caption, preprocessing_steps, game)
+
+
+def _summaries(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
+    """A row of the table for each run, and one for each group of several."""
+    for group, members in curves.groups_of(runs).items():
+        scores = np.array(
+            [[run.episodes["score"].iloc[-100:].mean(), run.evaluations["score"].iloc[-1:].mean()] for run in members]
+        )
+        for run, own in zip(members, scores, strict=True):
+            counts = [f"{run.last('steps'):,.0f}", f"{len(run.episodes):,}", f"{run.last('seconds') / 60:,.1f}"]
+            yield run.name, [*counts, *("" if np.isnan(score) else f"{score:,.2f}" for score in own)]
+        if len(members) > 1:
+            means = zip(scores.mean(axis=0), *curves.bootstrap_interval(scores), strict=True)
+            texts = ["" if np.isnan(mean) else f"{mean:,.2f} ({low:,.2f} to {high:,.2f})" for mean, low, high in means]
+            yield f"Mean of {group}", ["", "", "", *texts]
 
 
 def write_report(
@@ -90,12 +117,18 @@ def write_report(
     for section in (progress := tqdm(sections, leave=False, disable=None)):
         progress.set_description(section.title)
         section.write(path := folder / section.file_name)
-        sources.append(f"data:image/{path.suffix[1:]};base64,{base64.b64encode(path.read_bytes()).decode()}")
+        sources.append(
+            f"data:{mimetypes.guess_file_type(path)[0]};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        )
 
     template = jinja2.Template((files(__package__) / "page.html").read_text("utf-8"), autoescape=True, trim_blocks=True)
     title = runs[0].name + (f" and {len(runs) - 1} more" if len(runs) > 1 else "")
     page = template.render(
-        title=title, runs=runs, sections=zip(sections, sources, strict=True), settings=settings, notes=notes
+        title=title,
+        rows=list(_summaries(runs)),
+        sections=zip(sections, sources, strict=True),
+        settings=settings,
+        notes=notes,
     )
     (path := folder / "report.html").write_text(page, "utf-8", errors="replace")
     return path

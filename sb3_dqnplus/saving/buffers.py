@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import open_path
 
-from sb3_dqnplus.formats import files
+from sb3_dqnplus.formats import files, pickles
 from sb3_dqnplus.replay import adapter
 
 if TYPE_CHECKING:
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 def save(model: DQNPlus, path: files.Source) -> None:
     if not isinstance(path, str | Path):
-        DQN.save_replay_buffer(model, path)
+        pickles.dump(model.replay_buffer, path)
         return
     with open_path(path, "w", model.verbose, "pkl") as file:
-        DQN.save_replay_buffer(model, file)
+        pickles.dump(model.replay_buffer, file)
     files.seal(file.name)
 
 
@@ -44,6 +44,9 @@ def take(model: DQNPlus, buffer: Any, source: files.Source, truncate: bool) -> N
             )
     if adapter.is_ours(model.replay_buffer_class) and type(buffer) in adapter.SB3_BUFFERS:
         buffer = adapter.converted(buffer)
+    own_class: Any = model.replay_buffer_class
+    if type(buffer).__qualname__ == own_class.__qualname__:  # It may be a saved copy of that class.
+        buffer.__class__ = own_class
     replay = adapter.Replay(buffer, model._settings.replay)
     adapter.attach(buffer, model.env, model.device, truncate)
     if truncate:

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from stable_baselines3 import DQN
-from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import generators
-from sb3_dqnplus.config import NetworkConfig, clean
+from sb3_dqnplus.config import RULES, NetworkConfig, clean
 from sb3_dqnplus.formats import files, migrations, pickles
+from sb3_dqnplus.saving import normalization, optimizers
 
 if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
@@ -24,12 +24,8 @@ if TYPE_CHECKING:
 FIRST_VALUES = {"exploration_initial_eps": "epsilon", "exploration_schedule": "epsilon", "per_beta": "beta"}
 # Setting up a model makes these anew.
 REBUILT = ("lr_schedule", "batch_norm_stats", "batch_norm_stats_target")
-
-
-def scaling_of(normalizer: VecNormalize | None) -> dict[str, Any] | None:
-    if normalizer is None or not normalizer.norm_obs:
-        return None
-    return {name: getattr(normalizer, name) for name in ("obs_rms", "clip_obs", "epsilon", "norm_obs_keys")}
+# Attributes that follow from a model's arguments and its env, under other names.
+OF_THE_SCRIPT = ("policy_class", "observation_space", "action_space", "n_envs", "_tau_is_default", "_zoo_run_id")
 
 
 def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
@@ -45,7 +41,8 @@ def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
         "format_version": migrations.MODEL_VERSION,
         "_part_states": states,
         "_exploration_state": exploration_state if exploration_state.state else None,
-        "_saved_scaling": model._observation_scaling(),
+        "_saved_scaling": normalization.latest(model),
+        "_optimizer_layout": optimizers.layout_to_save(model.learner.policy),
     }
 
 
@@ -74,11 +71,29 @@ def load[T: DQNPlus](
     if "replay_buffer_class" in overrides and "format_version" not in saved:
         attributes["prioritized"] = None
 
+    attributes["_loaded_optimizer"] = attributes.get("_optimizer_layout")
     added = {name: attributes[name] for name in attributes.keys() - saved}
     with generators.left_as_they_were():
         model = sb3_load(path, custom_objects=attributes, **added | overrides)
     _restore_parts(model, overrides, replaced)
+    normalization.hand_over(model)
     return model
+
+
+def read_attributes(model: DQNPlus, path: files.Source) -> dict[str, Any]:
+    """Those saved at `path`, by a model like `model`."""
+    saved = files.checked_attributes(path)
+    with files.reading(path, "model"):
+        return migrations.upgraded_model(_decoded(saved, {*REBUILT}, files.saving_python(path), vars(model)))
+
+
+def load_into(model: DQNPlus, path: files.Source, attributes: dict[str, Any], edited: dict[str, Any]) -> None:
+    """Give `model` all that was learned and counted. Its settings stay its own, and those in `edited` are new."""
+    own = {*RULES, *_argument_names(type(model)), *REBUILT, *OF_THE_SCRIPT}
+    vars(model).update({name: value for name, value in attributes.items() if name not in own})
+    optimizers.rebuild(model.learner.policy, attributes.get("_optimizer_layout"))
+    model.set_parameters(path, device=model.device)
+    _restore_parts(model, {}, edited)
 
 
 @cache
@@ -143,7 +158,7 @@ def _restore_parts(model: DQNPlus, overrides: dict[str, Any], replaced: dict[str
         "exploration" not in given or getattr(model.exploration, "__qualname__", 0) == exploration.kind
     ):
         model.actor.exploration.load_state_dict(exploration.state)
-    model._owes_seeding = True
+    model._owes_seeding, model._evaluated_as = True, None
 
     # Overrides mean what they would mean to the constructor.
     if "tau" in overrides:

@@ -1,5 +1,6 @@
 """The loop of one process. It calls SB3's hooks in SB3's order, and can stop at any step and carry on exactly."""
 
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,11 +17,25 @@ if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
 
 
-def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
-    """Alternate rollouts and updates."""
-    progress = model._progress
+class Failure(Enum):
+    """Where an exception came from, if it left the model whole. Nothing is known to be whole after any other."""
+
+    ENV = "an env"
+    CALLBACK = "a callback"
+
+
+def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interval: int | None, keeper: Any) -> None:
+    """Alternate rollouts and updates.
+
+    :param keeper: The `Run` that writes checkpoints, if there is one.
+    """
+    progress, model._failure = model._progress, None
+    if keeper:
+        keeper.start()
     try:
         while model.num_timesteps < total_timesteps or progress.rollout_steps:
+            if keeper:
+                keeper.write_if_due()
             rollout = model.collect_rollouts(
                 model.env,
                 callback=callback,
@@ -30,17 +45,23 @@ def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interv
                 log_interval=log_interval,
             )
             if not rollout.continue_training:
-                return
+                break
             replay, learning_starts = model._replay, model.learning_starts
             fill = 1.0 if replay.buffer.full or not learning_starts else replay.n_stored / learning_starts
             n_asked = model.gradient_steps if model.gradient_steps >= 0 else rollout.episode_timesteps
             if n_updates := progress.take_updates(n_asked, learning_starts, fill):
                 model.train(gradient_steps=n_updates, batch_size=model.batch_size)
-    except BaseException:
-        model._last_obs = None  # The envs may be a step ahead of it, so continuing must reset them.
+    except BaseException as error:
+        try:
+            if keeper and model._failure:
+                keeper.write_after(error, has_envs=model._failure is Failure.CALLBACK)
+        finally:
+            model._last_obs = None  # The envs may be a step ahead of it, so continuing must reset them.
         raise
     finally:
-        model._stepper = None
+        model._stepper = model._failure = None
+    if keeper:
+        keeper.finish()
 
 
 def collect_rollouts(
@@ -59,26 +80,39 @@ def collect_rollouts(
     self.policy.set_training_mode(False)
     progress, continue_training = self._progress, True
     num_collected_steps, num_collected_episodes = progress.rollout_steps // env.num_envs, progress.rollout_episodes
-    callback.on_rollout_start()
-    progress.count_rows_added_by_hand(self._replay.n_added)
-
     stepper, with_masks = self._stepper, self._masks is not None
     if stepper is None or stepper.envs is not env or stepper.with_masks != with_masks:
         stepper = self._stepper = Stepper(env, with_masks)
 
-    self._is_collecting = True
+    running: Failure | None = Failure.CALLBACK
+    raised: BaseException | None = None
     try:
+        callback.on_rollout_start()
+        progress.count_rows_added_by_hand(self._replay.n_added)
+        self._is_collecting = True
         while continue_training and should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            running = None
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            running = Failure.ENV
             new_obs, rewards, dones, infos = stepper.step(actions)
+            running = None
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            callback.update_locals(locals())
-            continue_training = bool(callback.on_step())
+            try:
+                callback.update_locals(locals())
+                continue_training = bool(callback.on_step())
+            except BaseException as error:
+                raised, continue_training = error, False
 
-            # Unlike SB3, we keep the step at which a callback stops: the envs have already taken it.
+            # Unlike SB3, we keep the step at which a callback stops or fails: the envs have already taken it.
             self._update_info_buffer(infos, dones)
-            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            try:
+                self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            except Exception as error:  # A buffer checks a step before it writes any of it.
+                running = None if isinstance(error, MemoryError) else Failure.ENV
+                if raised:
+                    raise raised from error
+                raise
             self._last_episode_starts = dones
             progress.count_steps(env.num_envs)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -86,15 +120,23 @@ def collect_rollouts(
             for _ in dones.nonzero()[0].tolist():
                 num_collected_episodes += 1
                 self._episode_num += 1
-                if continue_training and log_interval is not None and self._episode_num % log_interval == 0:
+                if log_interval is not None and self._episode_num % log_interval == 0:
                     self.dump_logs()
+        self._is_collecting, running = False, Failure.CALLBACK
+        if raised:
+            raise raised
+        if continue_training:
+            callback.on_rollout_end()
+    except BaseException:
+        self._failure = running
+        raise
     finally:
         self._is_collecting = False
+        rollout = RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
+        progress.rollout_steps, progress.rollout_episodes = rollout[:2]
 
-    rollout = RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
-    progress.rollout_steps, progress.rollout_episodes = (0, 0) if continue_training else rollout[:2]
     if continue_training:
-        callback.on_rollout_end()
+        progress.rollout_steps = progress.rollout_episodes = 0
         # The online network is still during a rollout, so all the target updates due in it can be made at its end.
         self.learner.update_target()
     return rollout

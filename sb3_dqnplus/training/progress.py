@@ -39,6 +39,7 @@ class Annealing:
 class Progress:
     epsilon: Annealing = field(default_factory=Annealing)
     beta: Annealing = field(default_factory=Annealing)
+    n_earlier_steps: int = 0  # Those taken before `num_timesteps` last started again.
     n_collected: int = 0  # Transitions that count towards the warm-up.
     n_added_seen: int = 0  # What the buffer's own count should be, if no one else has added to it.
     has_updated: bool = False

@@ -4,11 +4,13 @@ For the length of one step, the vector env is given stand-ins for its envs or fo
 """
 
 from copy import deepcopy
-from typing import Any, override
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+
+from sb3_dqnplus.vec_envs.stand_in import StandIn
 
 FINAL_MASKS = "terminal_action_masks"
 
@@ -50,23 +52,11 @@ class Stepper:
             setattr(self._base, self._name, originals)
 
 
-class _EnvStandIn:
-    """Copies an ending before the reset, as an env may reuse its arrays. All else goes straight to the env."""
+class _EnvStandIn(StandIn):
+    """Copies an ending before the reset, as an env may reuse its arrays."""
 
     def __init__(self, env: Any, with_masks: bool) -> None:
-        vars(self).update(_env=env, _with_masks=with_masks)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    @override
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._env, name, value)
-
-    @property  # type: ignore[misc]
-    @override
-    def __class__(self) -> type:
-        return type(self._env)
+        super().__init__(env, _with_masks=with_masks)
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = result = self._env.step(action)

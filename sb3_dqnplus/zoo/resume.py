@@ -4,34 +4,27 @@ import argparse
 import inspect
 import os
 from collections import OrderedDict
-from pathlib import Path
+from contextlib import closing
 from typing import Any, override
 
-import numpy as np
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.formats import files
 from sb3_dqnplus.zoo import ALGO
 from sb3_dqnplus.zoo.manager import ExperimentManager, Manager
-from sb3_dqnplus.zoo.run_folder import RunFolder
+from sb3_dqnplus.zoo.zoo_run import ZooRun
 
 # The manager's names for options of `rl_zoo3.train`, where the two differ.
 RENAMED = {"env": "env_id", "eval_episodes": "n_eval_episodes", "vec_env": "vec_env_type"}
-EVALUATION_LISTS = {
-    "timesteps": "evaluations_timesteps",
-    "results": "evaluations_results",
-    "ep_lengths": "evaluations_length",
-    "successes": "evaluations_successes",
-}
 
 
 class ResumingManager(Manager):
-    def __init__(self, run: RunFolder, **overrides: Any) -> None:
+    def __init__(self, run: ZooRun, **overrides: Any) -> None:
         options = {RENAMED.get(name, name): value for name, value in run.args.items()} | overrides
         taken = options.keys() & inspect.signature(ExperimentManager).parameters
         super().__init__(argparse.Namespace(**run.args), **{name: options[name] for name in taken})
-        self._config = run.config
+        self._config = self._saved_config = run.config
         self.save_path, self.params_path = str(run.path), str(run.settings_path)
 
     @override
@@ -40,45 +33,17 @@ class ResumingManager(Manager):
         return self._config | {"learning_rate": 0.0}, OrderedDict(self._config)
 
 
-class CatchUp(BaseCallback):
-    """Brings the zoo's callbacks to the checkpoint's step, so that they keep their rhythm and their history."""
-
-    def __init__(self, callbacks: list[BaseCallback]) -> None:
-        super().__init__()
-        self._callbacks = callbacks
-
-    @override
-    def _on_training_start(self) -> None:
-        for callback in self._callbacks:
-            callback.n_calls = self.num_timesteps // self.model.n_envs
-            if isinstance(callback, EvalCallback) and (path := Path(f"{callback.log_path}.npz")).exists():
-                self._read_evaluations(callback, path)
-
-    def _read_evaluations(self, callback: EvalCallback, path: Path) -> None:
-        try:
-            with np.load(path) as file:
-                saved = dict(file)
-        except Exception as error:  # A kill can cut it off, which is no reason to lose the run.
-            print(f"Starting {path} again, as it cannot be read: {error!r}")
-            return
-        n_kept = np.count_nonzero(saved["timesteps"] <= self.num_timesteps)
-        for key in saved.keys() & EVALUATION_LISTS:
-            setattr(callback, EVALUATION_LISTS[key], saved[key][:n_kept].tolist())
-        callback.best_mean_reward = saved["results"][:n_kept].mean(axis=1).max(initial=-np.inf)
-
-    @override
-    def _on_step(self) -> bool:
-        return True
-
-
-def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | None = None) -> DQNPlus:
-    run = RunFolder(folder)
+def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | None = None) -> None:
+    run = ZooRun(folder)
     if run.args["algo"] != ALGO:
         raise ValueError(f"{folder} is a run of {run.args['algo']}, not of {ALGO}.")
     if run.checkpoint is None:
+        final = files.checked_attributes(run.final_model) if run.final_model.exists() else None
+        if final and final["num_timesteps"] >= final["_total_timesteps"]:
+            print(f"{folder} has finished. To train it further, pass {run.final_model} to `rl_zoo3.train -i`.")
+            return
         raise FileNotFoundError(
-            f"{folder} has no checkpoint of its own. Train with `-params checkpoint_interval:STEPS` to keep one, "
-            "or continue from a saved model with `rl_zoo3.train -i`."
+            f"{folder} has no checkpoint of its own. Continue from a saved model with `rl_zoo3.train -i`."
         )
     run.register_envs()
     if run.args["num_threads"] > 0:
@@ -90,9 +55,10 @@ def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | 
     )
     manager.monitor_kwargs = manager.monitor_kwargs | {"override_existing": False}
     manager.create_callbacks()
-    envs = manager.create_envs(manager.n_envs)
-    callbacks = [*manager.callbacks, CatchUp(manager.callbacks)]
-    model = DQNPlus.resume(run.checkpoint, envs, callbacks, device=device or manager.device)
+    with closing(manager.create_envs(manager.n_envs)) as envs:
+        try:
+            model = DQNPlus.resume(run.checkpoint.parent, envs, manager.callbacks, device=device or manager.device)
+        except KeyboardInterrupt:
+            manager.print_next_command("resume")
+            raise
     manager.save_trained_model(model)
-    envs.close()
-    return model

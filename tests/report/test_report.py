@@ -18,7 +18,7 @@ from sb3_dqnplus.report.greedy_values import greedy_values
 from sb3_dqnplus.report.page import write_report
 from sb3_dqnplus.report.preprocessing import preprocessing_steps
 from sb3_dqnplus.report.runs import read_run
-from sb3_dqnplus.report.training_log import TrainingLog, predicted_and_obtained
+from sb3_dqnplus.runs.training_log import TrainingLog, predicted_and_obtained
 from tests.toys import MIXED, Counter, Noise, Rota, small_model
 from tests.zoo.test_manager import zoo
 
@@ -48,7 +48,7 @@ def test_the_page_holds_every_figure_and_shows_names_and_settings_as_text(lake_r
     figures = {path.name for path in lake_run.iterdir() if path.suffix in (".png", ".gif")}
     names = ["learning", "training", "values", "successes", "policy", "views"]
     assert figures == {"episode.gif", *(f"{name}.png" for name in names)}
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 7
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3 + ["data:video"] * 2 + ["data:image"] * 3
     assert "<b>" not in page
     assert "<script>" not in page
     assert HOSTILE in html.unescape(page)
@@ -56,9 +56,12 @@ def test_the_page_holds_every_figure_and_shows_names_and_settings_as_text(lake_r
 
 
 def test_a_running_run_shows_its_checkpoint_or_says_that_it_has_no_model(lake_run, tmp_path, capsys):
-    run = shutil.copytree(lake_run, tmp_path / "run", ignore=shutil.ignore_patterns("*-v0.zip", "training.csv"))
+    run = shutil.copytree(
+        lake_run, tmp_path / "run", ignore=shutil.ignore_patterns("*-v0.zip", "training.csv", "*.mp4")
+    )
     main(["report", str(run)])
-    assert "agent shown is checkpoint.zip, from step 600" in capsys.readouterr().err
+    assert (run / "episode.mp4").exists()
+    assert not capsys.readouterr().err
     (run / "checkpoint.zip").unlink()
     main(["report", str(run), "-o", str(tmp_path / "out")])
     assert "holds no saved model yet" in (tmp_path / "out" / "report.html").read_text("utf-8")
@@ -67,17 +70,15 @@ def test_a_running_run_shows_its_checkpoint_or_says_that_it_has_no_model(lake_ru
 @pytest.mark.parametrize(
     ("pattern", "content", "message"),
     [
-        ("*/args.yml", None, "not the folder of a zoo run"),
         ("*/args.yml", "", r"args\.yml is cut off"),
         ("*/config.yml", None, r"config\.yml"),
-        ("*monitor.csv", None, r"has no monitor\.csv"),
-        ("*monitor.csv", "", "No episode has ended yet"),
+        ("*monitor.csv", None, "has no log of episodes"),
         ("*monitor.csv", "r,l,t\n1,2,3\n", "lacks the first line"),
         ("*monitor.csv", '#{"t_start": 0}\nr,l,t\nx,2,3\n', "not a table of numbers"),
     ],
 )
 def test_an_unfit_folder_gets_a_message(pattern, content, message, lake_run, tmp_path):
-    run = shutil.copytree(lake_run, tmp_path / "run", ignore=shutil.ignore_patterns("*.zip"))
+    run = shutil.copytree(lake_run, tmp_path / "run", ignore=shutil.ignore_patterns("*.zip", "episodes.csv"))
     for path in run.glob(pattern):
         path.unlink() if content is None else path.write_text(content)
     with pytest.raises(SystemExit, match=message):
@@ -88,6 +89,12 @@ def test_logs_are_merged_by_time_and_a_half_written_row_is_left_out(tmp_path):
     write_log(tmp_path, "1,10,5\r\n3,30,9\r\n4,40,1", start=100, name="0.monitor.csv")
     write_log(tmp_path, "2,20,5\n", start=102, name="1.monitor.csv")
     assert read_run(tmp_path).episodes.to_numpy().tolist() == [[10, 5, 1], [30, 7, 2], [60, 9, 3]]
+
+
+def test_the_interval_of_many_runs_is_near_the_normal_one():
+    scores = np.random.default_rng(1).normal(size=(400, 1))
+    error = 1.96 * scores.std() / 20
+    assert curves.bootstrap_interval(scores)[:, 0] - scores.mean() == pytest.approx([-error, error], rel=0.1)
 
 
 def test_seeds_share_a_mean_and_a_band(tmp_path):
@@ -136,4 +143,4 @@ def test_a_model_trained_in_python_gets_the_same_page_and_logging_changes_nothin
     unlogged = small_model(Noise(MIXED), "MultiInputPolicy").learn(208)
     assert np.array_equal(*(each.q_net.parameters_to_vector() for each in (model, unlogged)))
     page = write_report([read_run(tmp_path)], tmp_path, model, Noise(MIXED)).read_text("utf-8")
-    assert page.count("<img") == 4
+    assert (page.count("<img"), page.count("<video")) == (3, 1)

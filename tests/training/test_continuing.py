@@ -81,7 +81,7 @@ def test_continuing_after_an_error_invents_no_transition():
     with pytest.raises(ZeroDivisionError):
         model.learn(20, lambda *_: 1 / (model.num_timesteps - 6))
     batch = everything(model.learn(4, reset_num_timesteps=False).replay_buffer)
-    assert flat(batch.next_observations - batch.observations) == [1] * 9
+    assert flat(batch.next_observations - batch.observations) == [1] * 12
 
 
 @pytest.mark.parametrize("vec_env_cls", [DummyVecEnv, SubprocVecEnv])
@@ -110,7 +110,7 @@ def test_evaluating_and_loading_do_not_change_a_seeded_run(kwargs, tmp_path):
 
     def meddle(local, _):
         if local["self"].num_timesteps % 25 == 0:
-            local["self"].predict(np.arange(5))
+            local["self"].predict(np.arange(5), action_masks=np.ones((5, 5)))
             evaluate_policy(
                 DQNPlus.load(tmp_path / "other"), DummyVecEnv([lambda: Monitor(Counter(3))]), 1, deterministic=False
             )

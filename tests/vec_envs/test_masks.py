@@ -99,3 +99,10 @@ def test_a_subclass_with_sb3s_predict_keeps_to_the_masks():
     assert small_model(Rota(), algorithm=Passing).learn(60).num_timesteps == 60
     with pytest.raises(ValueError, match="chose an illegal action"):
         small_model(Rota(), algorithm=Copying).learn(60)
+
+
+def test_a_model_that_learned_with_masks_refuses_to_guess_them(tmp_path):
+    small_model(Rota()).learn(8).save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"action_masks=env\.action_masks\(\).*use_masking = False"):
+        DQNPlus.load(tmp_path / "model").predict([0.0])
+    assert DQNPlus.load(tmp_path / "model", use_masking=False).predict([0.0])[0] in range(4)

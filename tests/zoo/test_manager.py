@@ -19,7 +19,7 @@ from stable_baselines3.common.monitor import load_results
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
-from sb3_dqnplus.zoo.run_folder import RunFolder
+from sb3_dqnplus.zoo.zoo_run import ZooRun
 from tests import test_extending
 from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
 
@@ -41,11 +41,11 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 class Crash(BaseCallback):
-    step = None
+    step, error = None, MemoryError
 
     def _on_step(self):
         if self.num_timesteps == self.step:
-            raise MemoryError
+            raise self.error
         return True
 
 
@@ -75,26 +75,75 @@ def test_resume_finishes_a_zoo_run_as_if_unbroken_and_continues_its_logs(folder,
     assert len(list(tmp_path.glob("boards/CartPole-v1/DQNPlus_2/events*"))) == 2
 
 
+def test_a_run_is_guarded_by_default_and_ends_with_its_score_and_the_next_command(tmp_path, monkeypatch, capsys):
+    (tmp_path / "recipe.yml").write_text(f"default: {{n_timesteps: 200, callback: {__name__}.Crash}}")
+    options, run = "--env Rota-v0 -conf recipe.yml --eval-freq 100 -f 'my logs'", Path("my logs/dqnplus/Rota-v0_1")
+    with monkeypatch.context() as patch:
+        patch.setattr(Crash, "step", 150), patch.setattr(Crash, "error", KeyboardInterrupt)
+        zoo(options)
+    assert capsys.readouterr().out.endswith("dqnplus resume 'my logs/dqnplus/Rota-v0_1'\n")
+    main(["resume", str(run)])
+    score, command = capsys.readouterr().out.splitlines()[-2:]
+    assert score.startswith("Greedy score: 7.00")
+    assert shlex.split(command)[-3:] == ["dqnplus", "report", run.resolve().as_posix()]
+    assert (DQNPlus.load(run / "Rota-v0").num_timesteps, list(run.glob("checkpoint*"))) == (200, [])
+    assert pd.read_csv(run / "evaluations.csv")["steps"].tolist() == [100, 200]
+    main(["resume", str(run)])
+    assert "has finished" in capsys.readouterr().out
+
+
+def test_with_auto_resume_the_same_command_goes_on_in_its_own_folder():
+    for seed, n_steps in [(1, 40), (2, 40), (1, 80)]:
+        zoo(f"--env CartPole-v1 --seed {seed} -n {n_steps} -params auto_resume:True")
+    runs = sorted(Path("logs/dqnplus").iterdir())
+    assert [DQNPlus.load(run / "CartPole-v1")._num_timesteps_at_start for run in runs] == [40, 0]
+    assert load_results(runs[0])["l"].cumsum().tolist() == pd.read_csv(runs[0] / "episodes.csv")["steps"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "is empty"), ("default:", "is empty"), ("- 1", "is empty"), ("default: {}", "n_timesteps")],
+)
+def test_an_unfit_config_is_named(text, message, tmp_path):
+    (tmp_path / "recipe.yml").write_text(text)
+    with pytest.raises(ValueError, match=rf"recipe\.yml .*{message}"):
+        zoo("--env CartPole-v1 -conf recipe.yml")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "policy"),
+    [("Rota-v0", "MlpPolicy"), ("Bits-v0", "MultiInputPolicy"), ("FrozenLakeCrop-v0", "CnnPolicy")],
+)
+def test_a_recipe_without_a_policy_gets_the_one_for_its_space(env_id, policy, tmp_path):
+    (tmp_path / "recipe.yml").write_text("default: {}")
+    zoo(f"--env {env_id} -conf recipe.yml -n 4 --eval-episodes 0")
+    assert ZooRun(f"logs/dqnplus/{env_id}_1").config["policy"] == policy
+
+
 def test_resume_does_not_take_the_checkpoint_of_a_later_run():
     for _ in range(2):
         Path("shared/checkpoint.zip").unlink(missing_ok=True)
         zoo("--env CartPole-v1 -n 8 --seed 0 -params \"checkpoint_dir:'shared'\"")
     main(["resume", "logs/dqnplus/CartPole-v1_2"])
+    Path("logs/dqnplus/CartPole-v1_1/CartPole-v1.zip").unlink()
     with pytest.raises(SystemExit, match="no checkpoint of its own"):
         main(["resume", "logs/dqnplus/CartPole-v1_1"])
 
 
 def test_the_final_model_is_preferred_to_a_checkpoint_of_the_same_step():
     zoo("--env CartPole-v1 -n 8 -params checkpoint_interval:4")
-    assert RunFolder("logs/dqnplus/CartPole-v1_1").latest_model()[0].name == "CartPole-v1.zip"
+    assert ZooRun("logs/dqnplus/CartPole-v1_1").latest_model().name == "CartPole-v1.zip"
 
 
 def test_resume_says_what_is_missing(tmp_path):
     zoo("--env CartPole-v1 -n 8")
+    Path("logs/dqnplus/CartPole-v1_1/CartPole-v1.zip").unlink()
+    small_model(Rota(), checkpoint_dir="script").learn(4)
     for folder, message in [
         ("nowhere", "There is no folder nowhere"),
         ("logs", "not the folder of a zoo run, like .*CartPole-v1_1"),
-        ("logs/dqnplus/CartPole-v1_1", "checkpoint_interval:STEPS"),
+        ("logs/dqnplus/CartPole-v1_1", "no checkpoint of its own"),
+        ("script", "a run from Python: .*auto_resume=True"),
     ]:
         with pytest.raises(SystemExit, match=message):
             main(["resume", folder])
@@ -108,7 +157,7 @@ def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates
     zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
     assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
     assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
-    assert RunFolder("logs/dqnplus/CartPole-v1_2").config["layer_norm"] is False
+    assert ZooRun("logs/dqnplus/CartPole-v1_2").config["layer_norm"] is False
 
 
 def test_continuing_with_i_takes_the_epsilon_that_is_asked_for():

@@ -1,42 +1,38 @@
 import copy
 import os
+import shutil
 import threading
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import portalocker
 import pytest
 import torch as th
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.monitor import Monitor, load_results
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_dqnplus import DQNPlus
+from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from sb3_dqnplus.envs.atari import AtariFrames
 from sb3_dqnplus.envs.native_atari import NativeAtariVecEnv
 from sb3_dqnplus.formats import migrations
-from tests.toys import Counter, Rota, assert_same_weights, everything, flat, run_python, small_model, stop_at
-
-
-class Crash(Exception):
-    pass
-
-
-def crash_at(step):
-    def callback(local, _):
-        if local["self"].num_timesteps >= step:
-            raise Crash
-        return True
-
-    return callback
-
-
-def crashed(model, planned, step):
-    with pytest.raises(Crash):
-        model.learn(planned, crash_at(step))
-    return model
+from tests.toys import (
+    Counter,
+    Crash,
+    Rota,
+    assert_same_weights,
+    crash_at,
+    everything,
+    flat,
+    killed,
+    small_model,
+    stop_at,
+)
 
 
 def sticky_breakout():
@@ -65,13 +61,15 @@ FORK = {"start_method": "fork"} if hasattr(os, "fork") else {}
 
 @pytest.mark.filterwarnings("error:.*open episodes")
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_that_crashed_and_was_stopped_ends_with_the_weights_of_an_unbroken_one(name, tmp_path):
+def test_a_run_that_was_killed_crashed_and_stopped_ends_with_the_weights_of_an_unbroken_one(name, tmp_path):
     make_env, kwargs = RUNS[name]
     kwargs = kwargs | {"n_threads": 1, "buffer_size": 150, "learning_rate": lambda remaining: 1e-3 * remaining}
     unbroken = small_model(make_env(), exploration_fraction=0.8, **kwargs).learn(300)
     model = small_model(make_env(), exploration_fraction=0.8, checkpoint_dir=tmp_path, checkpoint_interval=50, **kwargs)
-    crashed(model, 300, step=130)
+    killed(model, 300, step=130)
     np.random.seed(1), th.manual_seed(1)
+    with pytest.raises(Crash):
+        DQNPlus.resume(tmp_path, make_env(), crash_at(147), device="cpu")
     assert DQNPlus.resume(tmp_path, make_env(), stop_at(186), device="cpu").num_timesteps == 186
     resumed = DQNPlus.resume(tmp_path / "checkpoint.zip", make_env(), device="cpu")
     assert_same_weights(resumed, unbroken)
@@ -140,13 +138,6 @@ def test_an_env_that_would_change_the_run_is_refused(make_env, message, tmp_path
         DQNPlus.resume(tmp_path, make_env())
 
 
-def test_an_appended_log_holds_each_episode_once(tmp_path):
-    model = small_model(Monitor(Counter(5), str(tmp_path)), checkpoint_dir=tmp_path, checkpoint_interval=32)
-    crashed(model, 100, step=60).env.close()
-    DQNPlus.resume(tmp_path, Monitor(Counter(5), str(tmp_path), override_existing=False))
-    assert load_results(tmp_path)["index"].tolist() == list(range(20))
-
-
 def test_a_folder_belongs_to_one_run(tmp_path):
     def intrude(*_):
         (tmp_path / "checkpoint.lock").read_bytes()  # As a backup would, which frees some kinds of lock.
@@ -187,16 +178,101 @@ def test_a_write_that_runs_out_of_room_costs_neither_the_run_nor_its_last_checkp
     assert_same_weights(DQNPlus.resume(tmp_path, Counter(), device="cpu"), model)
 
 
-def test_a_nan_does_not_reach_the_checkpoint(tmp_path):
-    env = Counter()
+class Failing(Counter):
+    """Its 70th step fails, in a way that `fail` chooses."""
 
-    def poison(local, _):
-        env.reward = np.nan if local["self"].num_timesteps >= 30 else 1.0
+    def __init__(self, fail=None):
+        super().__init__()
+        self.fail = fail
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, self.fail() if self.fail and self.count == 70 else reward, *rest
+
+
+def refuse():
+    raise Crash
+
+
+@pytest.mark.parametrize("vec_env_cls", [None, SubprocVecEnv])
+def test_an_env_that_raises_leaves_a_checkpoint_of_the_step_before(vec_env_cls, tmp_path):
+    options = {"vec_env_cls": vec_env_cls, "vec_env_kwargs": FORK} if vec_env_cls else {}
+    with pytest.raises(EOFError if vec_env_cls else Crash):
+        small_model(make_vec_env(lambda: Failing(refuse), **options), checkpoint_dir=tmp_path).learn(100)
+    assert DQNPlus.load(tmp_path / "checkpoint").num_timesteps == 69
+    with pytest.warns(UserWarning, match="An env had failed"):
+        model = DQNPlus.resume(tmp_path, Failing())
+    assert flat(everything(model.replay_buffer).observations) == [*range(69), *range(31)]
+    assert model._n_updates == small_model(Counter()).learn(100)._n_updates
+
+
+@pytest.mark.filterwarnings("ignore:An env had failed")
+@pytest.mark.parametrize(("wrapper", "step"), [(lambda envs: envs, 70), (VecNormalize, 60)])
+def test_a_nan_does_not_reach_the_checkpoint(wrapper, step, tmp_path):
+    envs = wrapper(make_vec_env(lambda: Failing(lambda: np.nan)))
+    with pytest.raises(ValueError, match="reward from env 0"):
+        small_model(envs, checkpoint_dir=tmp_path, checkpoint_interval=20).learn(100)
+    assert DQNPlus.load(tmp_path / "checkpoint").num_timesteps == step
+    model = DQNPlus.resume(tmp_path, wrapper(make_vec_env(Counter)))
+    assert np.isfinite(model.q_values([0.0])).all()
+
+
+def test_without_an_interval_checkpoints_follow_the_clock(tmp_path, monkeypatch):
+    model, saved = small_model(Counter(), checkpoint_dir=tmp_path), set()
+    monkeypatch.setattr(time, "monotonic", lambda: 10.0 * model.num_timesteps)
+    model.learn(140, lambda *_: saved.add(model._run._last_step) or True)
+    assert saved == {0, 60, 120}
+
+
+def test_checkpoints_go_on_after_the_folder_and_a_monitors_log_are_deleted(tmp_path):
+    def delete(local, _):
+        if local["self"].num_timesteps == 30:
+            shutil.rmtree(run)
         return True
 
-    with pytest.raises(ValueError, match="reward from env 0"):
-        small_model(env, checkpoint_dir=tmp_path, checkpoint_interval=4).learn(60, poison)
-    assert_same_weights(DQNPlus.resume(tmp_path, Counter(), device="cpu"), small_model(Counter()).learn(60))
+    env = Monitor(Counter(5), str((run := tmp_path / "run") / "log"))
+    small_model(env, checkpoint_dir=run, checkpoint_interval=20).learn(60, delete)
+    assert DQNPlus.resume(run, Counter(5)).num_timesteps == 60
+    assert (run / "episodes.csv").read_text().startswith("steps,")
+
+
+def test_checkpoints_go_on_where_there_are_no_locks(tmp_path, monkeypatch):
+    def no_lock(*_):
+        raise portalocker.LockException(OSError("Function not implemented"))
+
+    monkeypatch.setattr(portalocker.portalocker, "lock", no_lock)
+    small_model(Counter(), checkpoint_dir=tmp_path).learn(40, stop_at(20))
+    assert DQNPlus.resume(tmp_path, Counter()).num_timesteps == 40
+
+
+def test_a_checkpoint_that_may_not_replace_the_last_is_kept_beside_it(tmp_path, monkeypatch):
+    def refuse_to_replace(*_):
+        raise PermissionError
+
+    model = small_model(Counter(), checkpoint_dir=tmp_path, checkpoint_interval=8).learn(8)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", refuse_to_replace)
+        model.learn(72, stop_at(40), reset_num_timesteps=False)
+    assert len(list(tmp_path.glob("checkpoint*.zip"))) == 2
+    steps = []
+    DQNPlus.resume(tmp_path, Counter(), lambda local, _: steps.append(local["self"].num_timesteps) or True)
+    assert (steps[0], [path.name for path in tmp_path.glob("checkpoint*.zip")]) == (41, ["checkpoint.zip"])
+
+
+@pytest.mark.parametrize("kind", [th.optim.RMSprop, th.optim.AdamW, th.optim.Adam])
+def test_an_optimizer_put_in_by_hand_and_a_local_buffer_class_resume(kind, tmp_path):
+    class Doubling(ReplayBufferPlus):
+        def add(self, obs, next_obs, action, reward, done, infos):
+            super().add(obs, next_obs, action, 2 * reward, done, infos)
+
+    def make(**kwargs):
+        model = small_model(Counter(), replay_buffer_class=Doubling, **kwargs)
+        first, *rest = model.q_net.parameters()
+        model.policy.optimizer = kind([{"params": rest}, {"params": [first], "weight_decay": 0.5}], eps=1e-3)
+        return model
+
+    make(checkpoint_dir=tmp_path).learn(80, stop_at(40)).save_replay_buffer(tmp_path / "buffer")
+    assert_same_weights(DQNPlus.resume(tmp_path, Counter(), device="cpu"), make().learn(80))
 
 
 def test_a_missing_or_newer_checkpoint_is_named(tmp_path, monkeypatch):
@@ -224,105 +300,3 @@ def test_a_copy_of_a_model_cannot_write_over_its_checkpoint(tmp_path):
     model = small_model(Counter(), checkpoint_dir=tmp_path).learn(4)
     with pytest.raises(ValueError, match="checkpoint of another run"):
         copy.deepcopy(model).learn(4)
-
-
-OWN_ENV = """
-import enum, sys
-import gymnasium as gym
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv
-from sb3_dqnplus import DQNPlus
-
-Side = enum.Enum("Side", ["LEFT", "RIGHT"], start=0)
-
-class Clock:
-    time = 0
-    def tick(self):
-        self.time += 1
-
-class Own(gym.Env):
-    observation_space, action_space = gym.spaces.Discrete(5), gym.spaces.Discrete(2)
-    def __init__(self):
-        self.goal, self.clock, self.late = Side.RIGHT, Clock(), []
-        self.tick, self.scale = self.clock.tick, lambda reward: 2.0 * reward
-    def reset(self, seed=None, options=None):
-        return self.clock.time % 5, {}
-    def step(self, action):
-        self.tick()
-        return self.clock.time % 5, self.scale(Side(action) == self.goal), False, self.clock.time % 7 == 0, {}
-
-def envs(in_workers):
-    return make_vec_env(Own, vec_env_cls=SubprocVecEnv if in_workers else None)
-
-if __name__ == "__main__":
-    for in_workers in (False, True):
-        if sys.argv[1] == "resume":
-            model = DQNPlus.resume(str(in_workers), envs(in_workers))
-        else:
-            first = DQNPlus("MlpPolicy", envs(in_workers), seed=0, checkpoint_dir=str(in_workers))
-            first.learn(200, lambda *_: first.num_timesteps < 123)
-            model = DQNPlus("MlpPolicy", envs(False), seed=0).learn(200)
-        print(model.q_values(range(5)).tolist())
-"""
-
-
-def test_an_env_with_classes_and_methods_from_the_script_resumes_in_a_new_process(tmp_path):
-    (tmp_path / "own.py").write_text(OWN_ENV)
-    assert run_python("own.py", "start", cwd=tmp_path) == run_python("own.py", "resume", cwd=tmp_path)
-
-
-def test_a_closure_over_an_envs_state_is_not_split_from_it(tmp_path):
-    def make_env():
-        env = Counter()
-        env.seen = seen = []
-        env.note = lambda value: seen.append(value)
-        return env
-
-    small_model(make_env(), checkpoint_dir=tmp_path).learn(8, stop_at(4))
-    with pytest.warns(UserWarning, match="its `note` is a closure over its state"):
-        DQNPlus.resume(tmp_path, make_env())
-
-
-class Tangled(Counter):
-    """It writes through a view of its state, and turns from one env that it holds to another."""
-
-    def __init__(self):
-        super().__init__(length=9)
-        self.state = np.zeros((2, 3), order="F")
-        self.corner = self.state[1:, ::-2]
-        self.easy, self.hard = Counter(reward=1.0), Counter(reward=-3.0)
-        self.active = self.easy
-
-    def step(self, action):
-        self.corner += 0.1
-        self.active = self.hard if self.count % 4 else self.easy if self.active is self.hard else self.active
-        observation, _, *rest = super().step(action)
-        return observation, self.state[1, 2] + self.active.reward, *rest
-
-
-@pytest.mark.filterwarnings("error:.*open episodes")
-def test_views_and_aliases_within_an_env_stay_joined(tmp_path):
-    small_model(Tangled(), checkpoint_dir=tmp_path).learn(80, stop_at(30))
-    DQNPlus.resume(tmp_path, Tangled(), stop_at(50), device="cpu")
-    assert_same_weights(DQNPlus.resume(tmp_path, Tangled(), device="cpu"), small_model(Tangled()).learn(80))
-
-
-def test_a_closure_that_holds_other_numbers_is_noticed(tmp_path):
-    def make_env(goal):
-        env = Counter()
-        env.distance = lambda place: abs(place - goal)
-        return env
-
-    small_model(make_env(1), checkpoint_dir=tmp_path).learn(8, stop_at(4))
-    with pytest.warns(UserWarning, match="numbers in its closures differ"):
-        DQNPlus.resume(tmp_path, make_env(2))
-
-
-@pytest.mark.filterwarnings("error:.*open episodes")
-def test_gymnasiums_wrappers_are_captured(tmp_path):
-    def make_env():
-        env = gym.wrappers.NormalizeObservation(gym.wrappers.ClipReward(gym.make("CartPole-v1"), 0, 0.5))
-        return gym.wrappers.FlattenObservation(gym.wrappers.FrameStackObservation(env, 2))
-
-    small_model(make_env(), checkpoint_dir=tmp_path).learn(80, stop_at(30))
-    assert_same_weights(DQNPlus.resume(tmp_path, make_env(), device="cpu"), small_model(make_env()).learn(80))

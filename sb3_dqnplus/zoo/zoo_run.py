@@ -8,17 +8,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import rl_zoo3.import_envs  # noqa: F401  (registers the envs that the zoo knows, such as the ALE games)
 import yaml
 from rl_zoo3 import utils as zoo
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.config import clean
-from sb3_dqnplus.dqn_plus import DQNPlus
 from sb3_dqnplus.formats import files
-from sb3_dqnplus.saving.checkpoint_folder import FILE_NAME
+from sb3_dqnplus.runs.folder import SETTINGS, RunFolder
+from sb3_dqnplus.zoo import ALGO
 
 
-class RunFolder:
+def describe_command(args: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The options and the recipe that decide what a run learns."""
+    options = {name: args[name] for name in ("algo", "env", "env_kwargs", "trained_agent") if args[name]}
+    steps = {"n_timesteps": args["n_timesteps"]} if args["n_timesteps"] > 0 else {}
+    return options | config | steps | {"seed": args["seed"]}
+
+
+class ZooRun:
     """Its settings are YAML that can build any object, so like a saved model it must be trusted."""
 
     def __init__(self, path: str | os.PathLike) -> None:
@@ -26,6 +34,8 @@ class RunFolder:
         if not self.path.is_dir():
             raise FileNotFoundError(f"There is no folder {path}.")
         if not (found := sorted(self.path.glob("*/args.yml"))):
+            if (self.path / SETTINGS).exists():
+                raise ValueError(f"{path} is a run from Python: give its script `auto_resume=True`, and run it again.")
             below = sorted(self.path.glob("*/*/args.yml")) or sorted(self.path.glob("*/*/*/args.yml"))
             example = below[0].parents[1] if below else "logs/dqnplus/CartPole-v1_1"
             raise FileNotFoundError(
@@ -56,7 +66,7 @@ class RunFolder:
     def checkpoint(self) -> Path | None:
         """Its checkpoint, unless it has none, or another run has since used its `checkpoint_dir`."""
         elsewhere = clean("checkpoint_dir", self.config.get("checkpoint_dir"))
-        if not (path := Path(elsewhere or self.path) / FILE_NAME).is_file():
+        if not (path := RunFolder(elsewhere or self.path).checkpoint).is_file():
             return None
         if elsewhere and files.checked_attributes(path).get("_zoo_run_id") != self.args.get("run_id"):
             return None
@@ -66,25 +76,34 @@ class RunFolder:
         for package in self.args["gym_packages"]:
             importlib.import_module(package)
 
-    def latest_model(self) -> tuple[Path, DQNPlus]:
-        """The final model or the checkpoint, whichever is further on; or else the newest that the run has saved."""
-        final = self.path / f"{self.settings_path.name}.zip"
-        saved = [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path]
-        if not saved:
-            raise FileNotFoundError(f"{self.path} holds no saved model yet.")
-        self.register_envs()
-        # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
-        paths = [path for path in (final, self.checkpoint) if path in saved] or [max(saved, key=os.path.getmtime)]
-        return max(((path, DQNPlus.load_to_play(path)) for path in paths), key=lambda pair: pair[1].num_timesteps)
+    @property
+    def final_model(self) -> Path:
+        return self.path / f"{self.settings_path.name}.zip"
 
-    def make_env(self, model: DQNPlus) -> VecEnv:
+    def settings(self) -> dict[str, Any]:
+        return describe_command(self.args, self.config)
+
+    def latest_model(self) -> Path:
+        """The final model or the checkpoint, whichever is further on; or else the newest that the run has saved."""
+        if self.args["algo"] not in (ALGO, "dqn"):
+            raise ValueError(f"{self.path.name} is a run of {self.args['algo']}.")
+        if not (saved := [path for path in (*self.path.glob("*.zip"), self.checkpoint) if path]):
+            raise FileNotFoundError(f"{self.path} holds no saved model yet.")
+        # The zoo also writes the final model at a Ctrl-C, after which the run may have been resumed.
+        paths = [path for path in (self.final_model, self.checkpoint) if path in saved]
+        return max(
+            paths or [max(saved, key=os.path.getmtime)],
+            key=lambda path: files.checked_attributes(path)["num_timesteps"],
+        )
+
+    def make_env(self) -> VecEnv:
         """One env as `enjoy` builds it, rendering off screen if it can."""
-        scaling = model._observation_scaling()
         with redirect_stdout(io.StringIO()):
             hyperparams, stats_path = zoo.get_saved_hyperparams(str(self.settings_path), test_mode=True)
             hyperparams["frame_stack"] = hyperparams.get("frame_stack") or 0
-            # A run that is still going may have written no file of statistics.
-            if scaling or not hyperparams.get("normalize_kwargs", {}).get("norm_obs", True):
+            # Our models hold their statistics, and a run that is still going may have written no file of them.
+            has_statistics = files.checked_attributes(self.latest_model()).get("_saved_scaling")
+            if has_statistics or not hyperparams.get("normalize_kwargs", {}).get("norm_obs", True):
                 hyperparams["normalize"] = False
             env_kwargs = self.args["env_kwargs"] or hyperparams.get("env_kwargs") or {}
 
@@ -102,7 +121,4 @@ class RunFolder:
             if "rgb_array" in envs.unwrapped.metadata.get("render_modes", ()):
                 envs.close()
                 envs = make(**env_kwargs | {"render_mode": "rgb_array"})
-        if scaling:
-            envs = VecNormalize(model._wrap_env(envs), False, norm_reward=False, norm_obs_keys=scaling["norm_obs_keys"])
-            vars(envs).update(scaling)
         return envs
