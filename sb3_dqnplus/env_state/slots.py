@@ -131,8 +131,8 @@ def read(node: Any) -> dict[Any, Any]:
         case _ if type(node).__name__ == "ALEInterface":
             return {Key.STATE: Moving(lambda: pickle.dumps(node.cloneState(include_rng=True)))}
         case gym.Space():  # Whether it has been seeded or printed yet depends on how its model was made.
-            own = {name: value for name, value in vars(node).items() if not name.endswith("_repr")}
-            return own | {"_np_random": Moving(lambda: node._np_random)}
+            bounds = {name: value for name, value in vars(node).items() if not name.endswith("_repr")}
+            return bounds | {"_np_random": Moving(lambda: node._np_random)}
         case _ if _is_record(node):
             kept = KEPT_NAMES if isinstance(node, gym.Env | VecEnv) else ()
             return _state_among({name: value for name, value in vars(node).items() if name not in kept})
