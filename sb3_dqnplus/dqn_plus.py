@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, override
@@ -618,12 +618,13 @@ class DQNPlus(DQN):
     @override
     def save(self, path: files.Source, exclude: Any = None, include: Any = None) -> None:
         """As in SB3, except that a file is replaced only by a whole one."""
-        target = files.destination(path, "zip")
-        if target and self._run and self._run.evaluations.save_if_best(self, target, self._run.id):
-            return
         vars(self).update(models.attributes_of_parts(self))
-        with files.replacing(target) if target else nullcontext(path) as file:
-            super().save(file, exclude, include)
+        write, target = partial(super().save, exclude=exclude, include=include), files.destination(path, "zip")
+        if target is None:
+            write(path)
+        elif not (self._run and self._run.evaluations.save_if_best(target, write, self._run.id)):
+            with files.replacing(target) as file:
+                write(file)
 
     @override
     def _excluded_save_params(self) -> list[str]:

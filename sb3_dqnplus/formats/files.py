@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ def replacing(path: Path) -> Iterator[Any]:
     """A file that takes the place of `path` only once it is whole, so that a kill cannot cost the one before."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")  # Two threads may save at once.
     try:
         with partial.open("wb+") as file:
             yield file

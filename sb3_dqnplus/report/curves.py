@@ -87,7 +87,7 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
     sides = [("steps", 1, STEPS), ("seconds", seconds, f"Wall time ({unit})")]
     for number, (axes, ((column, scale, label), kind)) in enumerate(zip(panels, product(sides, kinds), strict=True)):
         lines = _draw(axes, runs, partial(_scores, kind, column, scale))
-        axes.set_title(titles[kind], fontsize="medium")
+        axes.set_title(titles[kind] if number < 2 else "", fontsize="medium")
         axes.set_xlim(0, 1.02 * max(run.last(column) for run in runs) / scale or 1)
         style.label(axes, label, "" if number % 2 else "Score")
     style.add_legend(figure, lines, _names(runs))

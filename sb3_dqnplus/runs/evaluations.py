@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,7 @@ class Evaluations:
             with files.replacing(path) as file:
                 np.savez(file, **lists)
 
-    def save_if_best(self, model: Any, path: Path, run_id: str) -> bool:
+    def save_if_best(self, path: Path, write: Callable[[Any], None], run_id: str) -> bool:
         """If a callback is saving its best model to `path`, do that unless the file there is better."""
         for callback in self._callbacks:
             own = Path(callback.best_model_save_path or "", BEST_MODEL)
@@ -110,8 +110,8 @@ class Evaluations:
                 score, is_first = callback.last_mean_reward, callback is self._callbacks[0]
                 for target in dict.fromkeys([own.absolute(), *[self._folder / BEST_MODEL] * is_first]):
                     if score > self._score_of(target, run_id):
-                        with files.replacing(target) as file, lending(model, **{SCORE: [run_id, score]}):
-                            model.save(file)
+                        with files.replacing(target) as file, lending(callback.model, **{SCORE: [run_id, score]}):
+                            write(file)
                 return True
         return False
 

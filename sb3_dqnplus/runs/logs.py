@@ -34,6 +34,14 @@ def _rewrite(file: Any, contents: bytes) -> None:
     file.flush()
 
 
+def _write_remembered(monitor: Any, path: str) -> None:
+    """A checkpoint of format 1 or 2 lacks the file, but its Monitor has the episodes that an emptied one has lost."""
+    with suppress(FileNotFoundError):
+        if Path(path).read_bytes().count(b"\n") == 2:
+            for row in zip(monitor.episode_returns, monitor.episode_lengths, monitor.episode_times, strict=True):
+                monitor.results_writer.write_row(dict(zip("rlt", row, strict=True)))
+
+
 def _continue_monitors(env: Any, saved: dict[str, Contents]) -> dict[str, float]:
     """Return when each file's clock began. The time spent stopped does not count."""
     for path, monitor in (monitors := _monitors(env)).items():
@@ -45,6 +53,8 @@ def _continue_monitors(env: Any, saved: dict[str, Contents]) -> dict[str, float]
             writer.file_handler.write(f"#{json.dumps({'t_start': monitor.t_start})}\n")
             writer.logger.writeheader()
             writer.file_handler.flush()
+        elif path not in saved and isinstance(monitor, Monitor) and monitor.episode_times:
+            _write_remembered(monitor, path)
     return {path: monitor.t_start for path, monitor in monitors.items()}
 
 
