@@ -168,6 +168,7 @@ class DQNPlus(DQN):
     _is_collecting = False
     _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
     _run: Run | None = None
+    _is_copy_of_a_run = False
     _failure: loop.Failure | None = None
     _evaluated_as: list[Any] | None = None
     _learns_with_masks = False
@@ -321,7 +322,8 @@ class DQNPlus(DQN):
     def __getstate__(self) -> dict[str, Any]:
         # A pickled actor takes a cut-down copy of the policy.
         # The copy of a model is another run, and the checkpoint is not its own.
-        return vars(self) | {"_wired_policy": None, "_stepper": None, "_run": None}
+        has_run = self._is_copy_of_a_run or bool(self._run and self._run.has_begun)
+        return vars(self) | {"_wired_policy": None, "_stepper": None, "_run": None, "_is_copy_of_a_run": has_run}
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -460,7 +462,7 @@ class DQNPlus(DQN):
         with ExitStack() as stack:
             if run := self._current_run():
                 stack.enter_context(run.folder.locked())
-                if not (plan := run.plan(total_timesteps, reset_num_timesteps)):
+                if not (plan := run.plan(total_timesteps, reset_num_timesteps, callback)):
                     return self
                 total_timesteps, reset_num_timesteps = plan
             uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
@@ -622,7 +624,7 @@ class DQNPlus(DQN):
         write, target = partial(super().save, exclude=exclude, include=include), files.destination(path, "zip")
         if target is None:
             write(path)
-        elif not (self._run and self._run.evaluations.save_if_best(target, write, self._run.id)):
+        elif not (self._run and self._run.evaluations.save_if_best(target, write)):
             with files.replacing(target) as file:
                 write(file)
 
@@ -632,7 +634,7 @@ class DQNPlus(DQN):
         rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
         of_this_run = ["checkpoint_dir", "checkpoint_interval", "auto_resume", "_run", "_masks", "_owes_seeding"]
-        passing = ["_is_collecting", "_is_choosing", "_failure"]
+        passing = ["_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
     @classmethod

@@ -4,36 +4,32 @@ Each mutable object that they were built with is a node, named by the path that 
 reference and restored in place, so whatever shared it still does.
 """
 
-import datetime
 import inspect
-import logging
-import numbers
-import types
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from enum import Enum
-from pathlib import PurePath
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 
 from sb3_dqnplus.env_state import pickling, slots
-from sb3_dqnplus.env_state.pickling import Digest, Path
+from sb3_dqnplus.env_state.pickling import IMMUTABLE, Digest, Path
 from sb3_dqnplus.env_state.slots import Key, Moving
 from sb3_dqnplus.formats.pickles import is_unimportable
 
-IMMUTABLE = (
-    *(numbers.Number, np.generic, np.dtype, str, bytes, range, slice, frozenset, Enum, PurePath, types.NoneType),
-    *(datetime.date, datetime.time, datetime.timedelta, type, logging.Logger, Moving),
-)
 # An unchanged slot up to this many bytes is saved too, as the new env's reset may give it another value.
 LARGEST_SPARE = 2**16
 # If the user has edited a slot up to this size, its episode goes on. Larger ones are data, and need a new episode.
 LARGEST_CONSTANT = 200
 N_TRIAL_RESETS = 10
 
+MEMBER = "member"
+
 type Slot = tuple[Path, Any]
+# Whether the envs had been played before, the members of containers that the pickle refers to, and the pickle.
+type Changes = tuple[bool, list[tuple], bytes]
 
 
 class Outcome(NamedTuple):
@@ -53,6 +49,15 @@ def layers(env: gym.Env) -> list[gym.Env]:
     return found
 
 
+def _own_packages(kinds: set[type]) -> set[str]:
+    """Those of the envs' classes. Beside a lone script, they include the other scripts in its folder."""
+    packages = {kind.__module__.partition(".")[0] for kind in kinds}
+    files = {name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items() if "." not in name}
+    folders = {name: os.path.dirname(file) for name, file in files.items() if isinstance(file, str)}
+    own_folders = {folders.get(name) for name in packages - sys.stdlib_module_names}
+    return packages | {name for name, folder in folders.items() if folder in own_folders}
+
+
 def _name(slot: Slot) -> str:
     steps = [str(step) for step in (*slot[0][1:], slot[1]) if not isinstance(step, Key)]
     return ".".join(steps).removeprefix("env." * next((n for n, step in enumerate(steps) if step != "env"), 0))
@@ -63,8 +68,8 @@ class Baseline:
 
     def __init__(self, roots: list[Any]) -> None:
         self._roots = roots
-        own = {slots.package(layer) for root in roots for layer in layers(root)}
-        self._known = pickling.Known(pickling.PLAIN_PACKAGES | own)
+        kinds = {kind for root in roots for layer in layers(root) for kind in type(layer).__mro__}
+        self._known = pickling.Known(pickling.PLAIN_PACKAGES | _own_packages(kinds))
         # If they were played before, what looks like an edit may be left over from that.
         self._is_played = any(vars(layer).get("_np_random") for root in roots for layer in layers(root))
         self._nodes: dict[Path, Any] = {}
@@ -133,34 +138,57 @@ class Baseline:
                 opaque.remove(path)
                 del self._known.paths[id(self._nodes.pop(path))], self._digests[path, Key.OPAQUE]
 
-    def changes(self) -> bytes:
-        """All that `apply` needs."""
+    def changes(self) -> Changes:
         self._forget_changed_opaques()
         paths = [(place,) for place in range(len(self._roots))]
-        reached, values, unchanged, held_arrays = set(paths), {}, {}, set[int]()
+        reached, values, digests = set(paths), {}, {}
         for path in paths:
             for key, value in self._read(path).items():
-                digest = self._digest(key, value := value.read() if isinstance(value, Moving) else value)
-                if is_same := digest.value == self._digests.get((path, key)):
-                    unchanged[path, key] = digest.value, digest.size
-                if key is not Key.OPAQUE and not (is_same and digest.size > LARGEST_SPARE):
-                    values[path, key] = value
-                    held_arrays |= digest.arrays
+                values[path, key] = value.read() if isinstance(value, Moving) else value
+                digests[path, key] = digest = self._digest(key, values[path, key])
                 paths += [each for each in dict.fromkeys(digest.referred) if each not in reached]
                 reached.update(digest.referred)
-        deleted = [slot for slot in self._digests if slot[0] in reached and not (slot in values or slot in unchanged)]
-        kinds = {path: type(self._nodes[path]).__name__ for path in paths}
-        return pickling.dumps((kinds, values, unchanged, deleted, self._is_played), self._known, held_arrays)
+        same = {slot for slot, each in digests.items() if each.value == self._digests.get(slot)}
+        same = {slot for slot in same if digests[slot].is_ordered or slot[1] is Key.OPAQUE}
+        held = {member for slot in digests.keys() - same for member in digests[slot].members}
 
-    def apply(self, changes: bytes, reset: Callable[[], Any]) -> Outcome:
+        # What was taken out of an unchanged container must be the new container's own member, and not a copy.
+        borrowed: dict[int, Path] = {}
+        for slot in same:
+            own = [] if slots.package(values[slot]) == "pandas" else list(enumerate(digests[slot].members))
+            lent = {member: (MEMBER, slot, place) for place, member in own if member in held}
+            borrowed |= lent
+            if lent or slot[1] is Key.OPAQUE or digests[slot].size > LARGEST_SPARE:
+                del values[slot]
+        unchanged = {slot: (digests[slot].value, digests[slot].size) for slot in same}
+        deleted = [slot for slot in self._digests if slot[0] in reached and slot not in digests]
+        kinds = {path: type(self._nodes[path]).__name__ for path in paths}
+        known = replace(self._known, paths=self._known.paths | borrowed)
+        members = [(*path, unchanged[path[1]][0]) for path in borrowed.values()]
+        return self._is_played, members, pickling.dumps((kinds, values, unchanged, deleted), known, held)
+
+    def _borrowed(self, members: list[tuple]) -> dict[str, Any]:
+        found, contents = {}, {}
+        for _, slot, place, expected in members:
+            if slot not in contents:
+                digest = self._digest(slot[1], self._read(slot[0])[slot[1]])
+                if digest.value != expected:
+                    raise LookupError(f"it has other data in `{_name(slot)}` than it had")
+                contents[slot] = list(digest.members.values())
+            found[repr((MEMBER, slot, place))] = contents[slot][place]
+        return found
+
+    def apply(self, changes: Changes, reset: Callable[[], Any]) -> Outcome:
         """Make another run's `changes` to these envs.
 
         :param reset: Resets them. Some envs build parts of themselves only then.
         """
+        was_played, members, pickled = changes
         reset()
-        self._find_nodes()
-        by_reference = {repr(path): node for path, node in self._nodes.items()}
-        kinds, values, unchanged, deleted, was_played = pickling.loads(changes, by_reference.get, self._known.code)
+        if was_played:  # Its paths may lead through what a reset builds.
+            self._find_nodes()
+        by_reference = {repr(path): node for path, node in self._nodes.items()} | self._borrowed(members)
+        kinds, values, unchanged, deleted = pickling.loads(pickled, by_reference.get, self._known.code)
         for path, kind in kinds.items():
             # Importing rl-zoo3 swaps gymnasium's TimeLimit for a PatchedTimeLimit with the same state.
             if type(self._nodes.get(path)).__name__.removeprefix("Patched") != kind.removeprefix("Patched"):

@@ -7,7 +7,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_dqnplus import generators
-from sb3_dqnplus.env_state.baseline import Baseline, Outcome, layers
+from sb3_dqnplus.env_state.baseline import Baseline, Changes, Outcome, layers
 from sb3_dqnplus.vec_envs import visits
 
 # What the next `reset` of a vector env will use.
@@ -47,7 +47,7 @@ class _Group:
     def _reason(self, verb: str, cause: Any) -> str:
         return f"{self._name} cannot be {verb}, as {cause}"
 
-    def capture(self) -> tuple[bytes, dict] | str:
+    def capture(self) -> tuple[Changes, dict] | str:
         """The state, or the reason why there is none. An env may draw from its process's global generators."""
         try:
             if not self._failure:
@@ -56,7 +56,7 @@ class _Group:
             return self._reason("captured", error)
         return self._reason("captured", self._failure)
 
-    def restore(self, saved: tuple[bytes, dict], may_reset: bool) -> Restored:
+    def restore(self, saved: tuple[Changes, dict], may_reset: bool) -> Restored:
         def reset() -> None:
             for root in self._roots:
                 if may_reset and isinstance(root, gym.Env):

@@ -1,19 +1,24 @@
 """Pickles plain data alone, and refers by name to what the new envs will have of their own."""
 
+import datetime
 import gc
 import inspect
 import io
+import logging
+import numbers
 import pickle
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import PurePath
 from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
 from xxhash import xxh3_64
 
-from sb3_dqnplus.env_state.slots import package
+from sb3_dqnplus.env_state.slots import Moving, package
 from sb3_dqnplus.formats.pickles import is_unimportable
 
 # Their objects pickle whole. Those of other packages may be mere handles on a simulator, a process or a socket.
@@ -21,6 +26,10 @@ PLAIN_PACKAGES = frozenset(
     {"builtins", "collections", "array", "random", "enum", "functools", "dataclasses", "types", "typing", "logging"}
     | {"datetime", "decimal", "fractions", "pathlib", "pickle", "numpy", "pandas", "pygame"}
     | {"gymnasium", "stable_baselines3", "sb3_contrib", "sb3_dqnplus"}
+)
+IMMUTABLE = (
+    *(numbers.Number, np.generic, np.dtype, str, bytes, range, slice, frozenset, Enum, PurePath, types.NoneType),
+    *(datetime.date, datetime.time, datetime.timedelta, type, logging.Logger, Moving),
 )
 LARGEST_HIDDEN_BASE = 2**20
 
@@ -94,7 +103,8 @@ class Digest(_Pickler):
 
     def __init__(self, value: Any, known: Known, is_whole: bool = False) -> None:
         self._hash, self.size = xxh3_64(), 0
-        self.arrays: set[int] = set()
+        self.members: dict[int, Any] = {}  # Its mutable objects that have no path, by id, in the order met.
+        self.is_ordered = True  # Whether that order is the same in every process.
         super().__init__(types.SimpleNamespace(write=self._take), known, value if is_whole else None)
         self.dump(value)
         self.clear_memo()
@@ -107,11 +117,18 @@ class Digest(_Pickler):
 
     @override
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is np.ndarray:
-            self.arrays.add(id(value))
-        if (reference := super().persistent_id(value)) is None and isinstance(value, set | frozenset):
-            return sorted(Digest(item, self._known).value for item in value)  # Each process has its own order.
-        return reference
+        if type(value) in (float, int, str):
+            return None
+        if (reference := super().persistent_id(value)) is not None:
+            return reference
+        if not (isinstance(value, (*IMMUTABLE, tuple)) or inspect.isroutine(value)):
+            self.members[id(value)] = value
+        if isinstance(value, set | frozenset):
+            items = [Digest(item, self._known) for item in value]
+            self.is_ordered &= not any(item.members for item in items)
+            self.referred += [path for item in items for path in item.referred]
+            return sorted(item.value for item in items)
+        return None
 
 
 def dumps(value: Any, known: Known, held_arrays: set[int]) -> bytes:

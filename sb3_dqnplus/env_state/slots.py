@@ -3,24 +3,24 @@
 import pickle
 import random
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from enum import Enum
 from typing import Any, NamedTuple, override
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from lz4 import block as lz4
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 # A longer container is data, which is saved whole or not at all.
 MOST_ITEMS = 64
 # The new envs keep their own: these say how they were built, drawn and logged.
-KEPT_NAMES = frozenset(
-    {"render_mode", "metadata", "spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-    | {"class_attributes", "results_writer", "t_start"}
-)
+KEPT_NAMES = ("render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "class_attributes")
+KEPT_BY_MONITORS = ("results_writer", "t_start")
 PYGAME_MEDIA = frozenset({"Surface", "Window", "Clock", "Font", "Sound", "Channel"})
-DICTS = (dict, defaultdict, OrderedDict)
+DICTS = (dict, defaultdict, OrderedDict, Counter)
 SEQUENCES = (list, deque, bytearray)
 
 
@@ -39,8 +39,10 @@ class Moving(NamedTuple):
     read: Any
 
 
-class Pixels(NamedTuple):
-    compressed: bytes
+class Media(NamedTuple):
+    """Stands for what each env has of its own, such as a font or a canvas. A canvas is given the saved `pixels`."""
+
+    pixels: bytes | None = None
 
 
 class _Values:
@@ -69,11 +71,19 @@ def _is_record(node: Any) -> bool:
         return True
     hooks = ("__reduce_ex__", "__reduce__", "__getstate__")
     return (
-        hasattr(node, "__dict__")
+        (hasattr(node, "__dict__") or hasattr(node, "__slots__"))
         and all(getattr(kind, hook) is getattr(object, hook) for hook in hooks)
         and not isinstance(node, dict | list | set | tuple)
-        and not any(vars(base).get("__slots__") for base in kind.__mro__)
     )
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    """Of a record, less those that the new env keeps."""
+    state = object.__getstate__(node)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    kept = KEPT_NAMES * isinstance(node, gym.Env | VecEnv) + KEPT_BY_MONITORS * isinstance(node, Monitor | VecMonitor)
+    values = (in_dict or {}) | (in_slots or {})
+    return {name: value for name, value in values.items() if name not in kept and not isinstance(value, EnvSpec)}
 
 
 def _is_media(value: Any) -> bool:
@@ -90,8 +100,10 @@ def _state_among(values: dict[Any, Any]) -> dict[Any, Any]:
     state = {}
     for name, value in values.items():
         if _is_surface(value):  # A game may keep its state on its canvas.
-            state[name] = Moving(lambda surface=value: Pixels(lz4.compress(surface.get_buffer().raw)))
-        elif not (_is_media(value) or isinstance(value, types.ModuleType | VecEnv)):
+            state[name] = Moving(lambda surface=value: Media(lz4.compress(surface.get_buffer().raw)))
+        elif _is_media(value) or isinstance(value, types.ModuleType | VecEnv):
+            state[name] = Moving(Media)
+        else:
             state[name] = value
     return state
 
@@ -134,8 +146,7 @@ def read(node: Any) -> dict[Any, Any]:
             bounds = {name: value for name, value in vars(node).items() if not name.endswith("_repr")}
             return bounds | {"_np_random": Moving(lambda: node._np_random)}
         case _ if _is_record(node):
-            kept = KEPT_NAMES if isinstance(node, gym.Env | VecEnv) else ()
-            return _state_among({name: value for name, value in vars(node).items() if name not in kept})
+            return _state_among(_attributes(node))
     return {Key.OPAQUE: node}
 
 
@@ -146,17 +157,20 @@ def write(node: Any, key: Any, value: Any) -> None:
         _write_contents(node, value)
     elif key is Key.KEYS:
         _write_contents(node, {name: node[name] for name in value if name in node})
-    elif isinstance(node, types.FunctionType):
-        if not isinstance(value, Pixels):
-            _cells(node)[key].cell_contents = value
-    else:
-        values = node if isinstance(node, dict) else vars(node)
-        if not isinstance(value, Pixels):
-            values[key] = value
-        elif _is_surface(values.get(key)):  # Otherwise the env makes it when it first renders.
-            canvas, pixels = values[key].get_buffer(), lz4.decompress(value.compressed)
+    elif isinstance(value, Media):
+        own = node.get(key) if isinstance(node, dict) else getattr(node, key, None)
+        if value.pixels and _is_surface(own):  # Otherwise the env makes it when it first renders.
+            canvas, pixels = own.get_buffer(), lz4.decompress(value.pixels)  # type: ignore[union-attr]
             if canvas.length == len(pixels):
                 canvas.write(pixels)
+    elif isinstance(node, types.FunctionType):
+        _cells(node)[key].cell_contents = value
+    elif isinstance(node, dict):
+        node[key] = value
+    elif isinstance(getattr(type(node), key, None), types.MemberDescriptorType):
+        object.__setattr__(node, key, value)
+    else:
+        vars(node)[key] = value
 
 
 def _write_state(node: Any, state: Any) -> None:

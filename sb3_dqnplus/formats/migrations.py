@@ -114,7 +114,7 @@ def upgraded_checkpoint(run: dict[str, Any]) -> dict[str, Any]:
         run["rngs"] = {"rng": attributes["_rng"], "evaluation_rng": attributes["_play_rng"]}
     if run["format_version"] < 3:  # It knew nothing of callbacks or settings, and only where Monitor's logs had got to.
         marks = [(line, size, seconds) for each in run["envs"]["logs"] for seconds, line, size in each if line]
-        run = run | {"id": None, "calls": None, "settings": None, "callbacks": None, "evaluations": None}
+        run = run | {"id": None, "dicts": {}, "calls": None, "settings": None, "callbacks": None, "evaluations": None}
         run["logs"] = {"folder": None, "files": {}, "marks": marks, "tensorboard": None, "events": {}, "unwritten": {}}
     return run
 

@@ -1,12 +1,23 @@
 """Finds the callbacks inside a callback, and carries what they have counted across a checkpoint."""
 
+import os
 import pickle
 from collections import Counter
 from collections.abc import Iterator
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+    StopTrainingOnMaxEpisodes,
+    StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
+)
 
 from sb3_dqnplus.env_state.slots import offers_state
 
@@ -16,18 +27,21 @@ EVALUATION_LISTS = {
     "ep_lengths": "evaluations_length",
     "successes": "evaluations_successes",
 }
-# Those of SB3's callbacks, and of users' that follow them. Any other attribute may be a flag that stopped the run.
-COUNTS = (
-    *("n_calls", "best_mean_reward", "last_mean_reward", *EVALUATION_LISTS.values(), "last_time_trigger"),
-    *("n_episodes", "last_best_mean_reward", "no_improvement_evals"),
-)
+# What each kind of callback counts. Any other attribute may be a setting, or a flag that stopped the run.
+COUNTS = {
+    BaseCallback: ("n_calls", "best_mean_reward"),
+    EvalCallback: ("last_mean_reward", *EVALUATION_LISTS.values()),
+    EveryNTimesteps: ("last_time_trigger",),
+    StopTrainingOnMaxEpisodes: ("n_episodes",),
+    StopTrainingOnNoModelImprovement: ("last_best_mean_reward", "no_improvement_evals"),
+}
 
 type States = dict[tuple[str, int], dict[str, Any]]
 
 
 def members(root: Any) -> list[Any]:
     """`root`, and every callback within it."""
-    found = [root] if isinstance(root, BaseCallback) else []
+    found = [each for each in (root if isinstance(root, list) else [root]) if isinstance(each, BaseCallback)]
     for callback in found:
         held = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
         held += callback.callbacks if isinstance(callback, CallbackList) else []
@@ -47,13 +61,32 @@ def _called_each_step(root: BaseCallback) -> Iterator[BaseCallback]:
         yield root
 
 
-def by_name(root: BaseCallback) -> dict[tuple[str, int], Any]:
-    """Each is known by its class, and by how many of that class come before it."""
+def by_name(root: BaseCallback, folder: Path) -> dict[tuple[str, int], Any]:
+    """Each is known by the file that it keeps, or else its class, and by how many such come before it."""
     counts, named = Counter[str](), {}
     for callback in members(root):
-        named[name := type(callback).__qualname__, counts[name]] = callback
+        name = type(callback).__qualname__
+        if isinstance(callback, EvalCallback) and callback.log_path:
+            name = os.path.abspath(callback.log_path).removeprefix(str(folder))
+        named[name, counts[name]] = callback
         counts[name] += 1
     return named
+
+
+def has_met_its_goal(root: BaseCallback) -> bool:
+    """Whether one of SB3's callbacks has seen enough, and would not say so again at once."""
+    return any(map(_has_met_its_goal, members(root)))
+
+
+def _has_met_its_goal(callback: Any) -> bool:
+    match callback:
+        case StopTrainingOnRewardThreshold():
+            return callback.parent.best_mean_reward >= callback.reward_threshold
+        case StopTrainingOnNoModelImprovement():
+            return callback.no_improvement_evals > callback.max_no_improvement_evals
+        case StopTrainingOnMaxEpisodes():
+            return callback.n_episodes >= callback._total_max_episodes
+    return False
 
 
 def _was_cut_off(callback: Any, step: int) -> bool:
@@ -64,12 +97,13 @@ def _was_cut_off(callback: Any, step: int) -> bool:
     return is_due and callback.n_calls > 0 and bool(callback.log_path) and callback.evaluations_timesteps[-1:] != [step]
 
 
-def capture(root: BaseCallback, step: int, has_failed: bool) -> States:
+def capture(root: BaseCallback, folder: Path, step: int, has_failed: bool) -> States:
     """:param has_failed: Whether an exception may have kept callbacks from this step, which they are then owed."""
     states: States = {}
     stepped = list(map(id, _called_each_step(root)))
-    for name, callback in by_name(root).items():
-        counts = {key: value for key, value in vars(callback).items() if key in COUNTS}
+    for name, callback in by_name(root, folder).items():
+        keys = [key for kind, own in COUNTS.items() if isinstance(callback, kind) for key in own]
+        counts = {key: value for key, value in vars(callback).items() if key in keys}
         states[name] = {"counts": deepcopy(counts)}
         state = states[name]
         if offers_state(callback):
@@ -82,12 +116,12 @@ def capture(root: BaseCallback, step: int, has_failed: bool) -> States:
     return states
 
 
-def restore(root: BaseCallback, states: States, n_calls: int) -> list[Any]:
+def restore(root: BaseCallback, folder: Path, states: States, n_calls: int) -> list[Any]:
     """Return those of SB3's callbacks that are owed a step.
 
     :param n_calls: For a callback that the run has not had, so that it keeps in step with the run.
     """
-    named = by_name(root)
+    named = by_name(root, folder)
     for callback in _called_each_step(root):
         callback.n_calls = n_calls
     for name in named.keys() & states:

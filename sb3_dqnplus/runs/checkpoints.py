@@ -1,22 +1,29 @@
 """What a checkpoint holds of a model and its envs beyond SB3's zip, and how that is put back."""
 
+import json
 import sys
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+from stable_baselines3.common.save_util import is_json_serializable
 
 from sb3_dqnplus import generators
 from sb3_dqnplus.env_state.keeper import EnvKeeper
 from sb3_dqnplus.formats import files, migrations, pickles
 from sb3_dqnplus.runs.folder import RunFolder
-from sb3_dqnplus.runs.settings import SCHEDULES, TRAINABLE
+from sb3_dqnplus.runs.settings import SCHEDULES, TRAINABLE, own_attributes
 from sb3_dqnplus.saving import buffers, normalization
 
 if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
+
+
+def _is_altered_by_json(value: Any) -> bool:
+    return isinstance(value, dict) and is_json_serializable(value) and json.loads(json.dumps(value)) != value
 
 
 def capture(model: DQNPlus) -> dict[str, Any]:
@@ -30,6 +37,8 @@ def capture(model: DQNPlus) -> dict[str, Any]:
         "schedules": cloudpickle.dumps({name: getattr(model, name) for name in SCHEDULES}),
         "trainable": [weight.requires_grad for weight in model.policy.parameters()],
         "n_envs": model.n_envs,
+        # SB3 writes these as JSON, which would turn their keys into text.
+        "dicts": {name: each for name, each in own_attributes(model).items() if _is_altered_by_json(each)},
         "normalizer": normalizer and {name: vars(normalizer).get(name) for name in normalization.STATISTICS},
         "generators": generators.global_states(),
     }
@@ -73,6 +82,7 @@ def restore_experience(model: DQNPlus, folder: RunFolder, saved: dict[str, Any],
     with files.reading(folder.checkpoint, "checkpoint"):
         buffer = folder.read("replay_buffer")
     model._threads.pinned, model._owes_seeding = saved["threads"], False
+    vars(model).update(saved["dicts"])
     for name, rng in saved["rngs"].items():
         getattr(model.actor, name).bit_generator.state = rng.bit_generator.state
     reason, edited = keeper.restore(saved["envs"])
@@ -81,7 +91,8 @@ def restore_experience(model: DQNPlus, folder: RunFolder, saved: dict[str, Any],
     if edited:
         print(f"The env keeps its new `{'`, `'.join(edited)}`, which the run had not changed.", file=sys.stderr)
     if reason:
-        warnings.warn(f"{reason}. The open episodes end as if by a time limit; all else is kept.", stacklevel=4)
+        message = f"{reason}. The open episodes end as if by a time limit; all else is kept."
+        warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parents[1]),))
         model._last_obs = None
         with suppress(AttributeError, NotImplementedError):  # Some vector envs cannot be seeded.
             model.env.seed(int(model.actor.rng.integers(2**31)))  # The run's own seed would replay its first episodes.

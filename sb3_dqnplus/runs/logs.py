@@ -58,6 +58,16 @@ def _continue_monitors(env: Any, saved: dict[str, Contents]) -> dict[str, float]
     return {path: monitor.t_start for path, monitor in monitors.items()}
 
 
+def _mended(path: str, earlier: bytes) -> bytes:
+    """A file's contents. Starting the script twice empties it under its writer, which leaves a hole of zeros."""
+    contents = Path(path).read_bytes()
+    if (end := contents.rfind(b"\0") + 1) and end >= len(earlier):
+        with open(path, "rb+") as file:
+            file.write(start := earlier.ljust(end, b"\n"))
+        return start + contents[end:]
+    return contents
+
+
 def _monitor_paths(env: Any) -> list[str]:
     return list(_monitors(env))
 
@@ -74,6 +84,7 @@ class Logs:
         self._folder = Path(os.path.realpath(folder))
         self._starts: dict[str, float] = {}  # Of the files that this process has written to.
         self._waiting: dict[str, Contents] = {}  # From a checkpoint, until their files are opened again.
+        self._captured: dict[str, bytes] = {}
         self._marks: list[tuple[bytes, int, float]] = []
         self._tensorboard: str | None = None
         self._unwritten: dict[str, Any] = {}
@@ -81,9 +92,12 @@ class Logs:
     def load(self, state: dict[str, Any]) -> None:
         self._marks, self._tensorboard, self._unwritten = state["marks"], state["tensorboard"], state["unwritten"]
         self._waiting = {self._moved(path, state["folder"]): contents for path, contents in state["files"].items()}
-        for path, size in state["events"].items():
-            with suppress(FileNotFoundError):
-                os.truncate(path := self._moved(path, state["folder"]), min(size, os.path.getsize(path)))
+        # A copy of the run's folder must leave the original's files alone.
+        is_copy = state["folder"] not in (None, str(self._folder)) and os.path.exists(state["folder"])
+        for old_path, size in state["events"].items():
+            path = Path(self._moved(old_path, state["folder"]))
+            if path.exists() and (path.is_relative_to(self._folder) or not is_copy):
+                os.truncate(path, min(size, path.stat().st_size))
 
     def _moved(self, path: str, old_folder: str) -> str:
         """Where a file is now, if it was moved or copied along with the run's folder."""
@@ -132,7 +146,8 @@ class Logs:
         contents = dict(self._waiting)
         for path, start in self._starts.items():
             with suppress(FileNotFoundError):
-                contents[path] = Path(path).read_bytes(), time.time() - start
+                self._captured[path] = _mended(path, self._captured.get(path, b""))
+                contents[path] = self._captured[path], time.time() - start
         # TensorBoard starts a file in each process, and names it after the process.
         events = Path(logger.dir).resolve().glob(f"events.out.tfevents.*.{os.getpid()}.*") if logger.dir else ()
         plain = [name for name, value in logger.name_to_value.items() if np.isscalar(value)]

@@ -3,15 +3,13 @@
 import json
 import sys
 import time
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, override
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from sb3_dqnplus import generators
 from sb3_dqnplus.env_state.keeper import EnvKeeper, uncaptured
 from sb3_dqnplus.formats import files, pickles
 from sb3_dqnplus.runs import callbacks, checkpoints, env_copy, settings
@@ -61,7 +59,6 @@ class Run:
 
     def __init__(self, model: Any, path: str | Path) -> None:
         self._model, self.folder = model, RunFolder(path)
-        self.id = uuid.uuid4().hex
         self.interrupts, self.logs = Interrupts(), Logs(self.folder.path)
         self.evaluations = Evaluations(self.folder.path)
         self._keeper: EnvKeeper | None = None
@@ -72,8 +69,14 @@ class Run:
         self._last_written: dict[str, Any] | None = None
         self.is_cut_short = self._has_weights = False
 
+    @property
+    def has_begun(self) -> bool:
+        return self._last_written is not None
+
     def require_free_folder(self) -> None:
-        if self.folder.holds_another_run and not self._model.auto_resume:
+        # A model with a run of its own, or a copy of one, would lose it.
+        may_take_up = self._model.auto_resume and not (self.has_begun or self._model._is_copy_of_a_run)
+        if self.folder.holds_another_run and not may_take_up:
             raise ValueError(
                 f"{self.folder.path} holds the checkpoint of another run. Take that up with `auto_resume=True`, "
                 f"`DQNPlus.resume(folder, env)` or `dqnplus resume RUN_DIR`; or delete its {names.CHECKPOINT}, "
@@ -82,8 +85,7 @@ class Run:
 
     def _env_keeper(self) -> EnvKeeper:
         if self._keeper is None or self._keeper.envs is not self._model.env:
-            with generators.left_as_they_were():
-                self._keeper = EnvKeeper(self._model.env)
+            self._keeper = EnvKeeper(self._model.env)
             with carrying_on(names.ENV_COPY), files.replacing(self.folder.path / names.ENV_COPY) as file:
                 pickles.dump(env_copy.capture(self._model.env), file)
         return self._keeper
@@ -112,10 +114,10 @@ class Run:
         checkpoints.restore_experience(self._model, self.folder, saved, self._env_keeper())
         if not self._has_weights:
             self.logs.load(saved["logs"])
-        self.id, self._resumed = saved["id"] or self.id, saved
+        self.evaluations.run_id, self._resumed = saved["id"] or self.evaluations.run_id, saved
         self.folder.adopt()
 
-    def plan(self, n_steps: int, resets_count: bool | None) -> tuple[int, bool | None] | None:
+    def plan(self, n_steps: int, resets_count: bool | None, callback: Any) -> tuple[int, bool | None] | None:
         """Turn the arguments of a call of `learn` into what is left of it. None if the run has already got past it."""
         model = self._model
         if self._resumed:
@@ -123,7 +125,9 @@ class Run:
         self.require_free_folder()
         now, calls = settings.describe(model), Calls(self._calls.total, self._calls.total + n_steps)
         if self.folder.holds_another_run:
-            return self._plan_from_checkpoint(now, calls)
+            if (rest := self._plan_from_checkpoint(now, calls, resets_count is False)) is None:
+                self.logs.attach(model, [model.env, *(each.eval_env for each in callbacks.evaluators(callback))])
+            return rest
         self._given |= {name: now[name] for name in now if name not in self._latest or now[name] != self._latest[name]}
         self._env_keeper()
         if not (model.auto_resume and self.is_cut_short):
@@ -131,6 +135,7 @@ class Run:
             return n_steps, resets_count
         calls = Calls(self._calls.before, self._calls.before + n_steps)
         if self._calls.is_past(calls, vars(model)):
+            self._say_past(calls)
             return None
         self._resumed = self._last_written and self._last_written | {"evaluations": None}
         return self._rest(self._calls, calls)
@@ -139,41 +144,47 @@ class Run:
         self._calls = Calls(then.before, now.total)
         return then.n_left(now, vars(self._model)), False
 
-    def _plan_from_checkpoint(self, now: settings.Described, calls: Calls) -> tuple[int, bool] | None:
+    def _say_past(self, calls: Calls) -> None:
+        print(f"The run in {self.folder.path} has already taken these {calls.total:,} steps.", file=sys.stderr)
+
+    def _plan_from_checkpoint(self, now: settings.Described, calls: Calls, goes_on: bool) -> tuple[int, bool] | None:
         model, saved = self._model, checkpoints.read(self.folder)
         saved_calls = self._calls_of(saved)
         if self._has_weights and saved_calls.is_past(calls, vars(model)):
             self._calls = calls
-            self.logs.attach(model, [model.env])
             return None
 
         attributes = models.read_attributes(model, self.folder.checkpoint)
+        if goes_on and not self._has_weights and 0 < model.num_timesteps == attributes["num_timesteps"]:
+            # The script has loaded this very checkpoint, so it counts from there.
+            calls = Calls(0, calls.total + saved_calls.total - saved_calls.n_left(saved_calls, attributes))
         is_past = saved_calls.is_past(calls, attributes)
         given, latest = (saved["settings"] or settings.from_attributes(attributes)).values()
         edited = settings.differences(given, now)
-        # A script may move on to another env after this call.
-        if refused := [name for name in edited if name in settings.FIXED and not (is_past and name == "env")]:
+        # A script may move on to another env or optimizer after a call that the run has got past.
+        if refused := [name for name in edited if name in (settings.FIXED_BY_WEIGHTS if is_past else settings.FIXED)]:
             raise ValueError(
                 f"The run in {self.folder.path} cannot go on with other settings: "
                 f"{settings.as_changes(refused, given, now)}. Change that back, or choose another `checkpoint_dir`."
             )
-        checkpoints.require_same_envs(model, self.folder, saved)
         if is_past:  # Whatever the script does with the model before its next call, it has the learned weights.
-            models.load_into(model, self.folder.checkpoint, attributes, {})
+            models.load_into(model, self.folder.checkpoint, attributes, settings.own_settings(model), False)
             checkpoints.restore_statistics(model, saved)
             self.logs.load(saved["logs"])
-            self.logs.attach(model, [model.env])
             self._calls, self._has_weights, model._last_obs = calls, True, None
+            self._say_past(calls)
             return None
 
+        checkpoints.require_same_envs(model, self.folder, saved)
+        assignable = model._settings.by_name() | settings.own_settings(model)
         by_callbacks = set(settings.differences(given, latest)) - {*edited, *settings.FIXED}
-        for name in by_callbacks & model._settings.by_name().keys():
+        for name in by_callbacks & assignable.keys():
             setattr(model, name, attributes[name])
-        models.load_into(model, self.folder.checkpoint, attributes, dict.fromkeys(edited))
+        models.load_into(model, self.folder.checkpoint, attributes, edited)
         checkpoints.restore_replaced(model, self.folder, saved, by_callbacks)
         self._given = now
         self._take_up(saved)
-        changes = settings.as_changes([name for name in edited if name in model._settings.by_name()], given, now)
+        changes = settings.as_changes([name for name in edited if name in assignable], given, now)
         print(f"Resuming {self.folder.path} from step {model.num_timesteps:,}. {changes}".strip(), file=sys.stderr)
         return self._rest(saved_calls, calls)
 
@@ -192,32 +203,31 @@ class Run:
     def attached(self, learn_kwargs: dict[str, Any]) -> Iterator[None]:
         """Around all that callbacks do."""
         self._learn_kwargs, self.is_cut_short = learn_kwargs, True
-        with ExitStack() as stack:
-            with generators.left_as_they_were():
-                for context in self.evaluations.attach(self._callback):
-                    stack.enter_context(context)
-                if self._resumed and self._resumed["evaluations"]:
-                    self.evaluations.restore_envs(self._resumed["evaluations"])
-            if self._resumed and not self._resumed["callbacks"]:
-                self.evaluations.read_history(self._model.num_timesteps, is_unmarked=True)
-            elif self._last_written and not self._resumed:
-                self.evaluations.read_history(float("inf"), is_unmarked=False)
+        with self.evaluations.attached(self._callback):
+            if resumed := self._resumed:
+                if resumed["evaluations"]:
+                    self.evaluations.restore(resumed["evaluations"])
+                self.evaluations.read_history(self._model.num_timesteps, is_unmarked=not resumed["callbacks"])
+                self.evaluations.read_best_scores()
+            elif self._last_written:
+                self.evaluations.read_history()
             all_envs = [self._model.env, *self.evaluations.envs]
             self.logs.attach(self._model, all_envs)
-            stack.enter_context(self.interrupts.held_back(all_envs))
-            yield
+            with self.interrupts.held_back(all_envs):
+                yield
 
-    def start(self) -> None:
-        """After the callbacks have started, which may set what a checkpoint has a later value for."""
+    def start(self) -> bool:
+        """After the callbacks have started, as a checkpoint's values are later. Return whether to take any steps."""
         model, resumed, self._resumed = self._model, self._resumed, None
-        owed = []
+        owed, n_calls = [], model.num_timesteps // model.n_envs
         if resumed:
-            owed = callbacks.restore(self._callback, resumed["callbacks"] or {}, model.num_timesteps // model.n_envs)
+            owed = callbacks.restore(self._callback, self.folder.path, resumed["callbacks"] or {}, n_calls)
         self.evaluations.write_history()
         for callback in owed:
             callback._on_step()
         self._next_look = 0.0
         self.write()
+        return not (resumed and callbacks.has_met_its_goal(self._callback))
 
     def write_if_due(self) -> None:
         now, interval = time.monotonic(), self._model.checkpoint_interval
@@ -254,11 +264,11 @@ class Run:
         model, folder = self._model, self.folder
         self._last_step, self._last_time = model.num_timesteps, time.monotonic()
         self._latest = settings.describe(model, self._given["env"])
-        states = callbacks.capture(self._callback, model.num_timesteps, has_failed and has_envs)
+        states = callbacks.capture(self._callback, folder.path, model.num_timesteps, has_failed and has_envs)
         is_evaluating = any(state.get("is_cut_off") for state in states.values())
         with carrying_on(f"the checkpoint of step {self._last_step} to {folder.path}"):
             saved = checkpoints.capture(model) | {
-                "id": self.id,
+                "id": self.evaluations.run_id,
                 "calls": tuple(self._calls),
                 "learn_kwargs": self._learn_kwargs,
                 "settings": {"given": self._given, "latest": self._latest},

@@ -4,11 +4,13 @@ import os
 import re
 import types
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3 import DQN
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.acting.exploration import Exploration
 from sb3_dqnplus.config import RULES, NetworkConfig
@@ -17,11 +19,14 @@ from sb3_dqnplus.vec_envs import visits
 
 # These only say how a run is kept.
 OF_THE_FOLDER = ("checkpoint_dir", "checkpoint_interval", "auto_resume")
-# With another value, the saved weights or transitions would not fit, or would be those of another experiment.
-FIXED = (
-    *("env", "observation_space", "action_space", "n_envs", "VecNormalize", "seed", "policy", "policy_kwargs"),
+# With another value, the saved weights would not fit, or would be those of another experiment.
+FIXED_BY_WEIGHTS = (
+    *("observation_space", "action_space", "seed", "policy", "policy_kwargs"),
     *sorted(vars(NetworkConfig()).keys() - {"noisy_std"}),
-    *("policy.optimizer", "buffer_size", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
+)
+FIXED = (
+    *(*FIXED_BY_WEIGHTS, "env", "n_envs", "VecNormalize", "policy.optimizer"),
+    *("buffer_size", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
 )
 # A user may replace these, which otherwise follow from the settings.
 SCHEDULES = ("lr_schedule", "_default_schedule")
@@ -64,6 +69,21 @@ def _env_name(env: gym.Env) -> str:
     return env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
 
 
+@cache
+def _base_attributes() -> set[str]:
+    return {*vars(DQN(DQNPolicy, None, _init_setup_model=False)), *RULES, "format_version"}  # type: ignore[arg-type]
+
+
+def own_attributes(model: Any) -> dict[str, Any]:
+    """Those that a subclass or a script has added."""
+    return {name: value for name, value in vars(model).items() if name not in _base_attributes()}
+
+
+def own_settings(model: Any) -> dict[str, Any]:
+    own = own_attributes(model).items()
+    return {name: value for name, value in own if isinstance(value, int | float | str) and not name.startswith("_")}
+
+
 def describe(model: Any, env_name: str | None = None) -> Described:
     """:param env_name: Saves asking the envs, which may have failed."""
     envs, policy = model.env, model.learner.policy
@@ -78,7 +98,7 @@ def describe(model: Any, env_name: str | None = None) -> Described:
         TRAINABLE: [weight.requires_grad for weight in policy.parameters()],
     }
     names = [*(name for name in FIXED if name not in values), *SCHEDULES]
-    values |= {name: getattr(model, name) for name in names} | model._settings.by_name()
+    values |= {name: getattr(model, name) for name in names} | model._settings.by_name() | own_settings(model)
     return {name: described(value) for name, value in values.items() if name not in OF_THE_FOLDER}
 
 

@@ -3,13 +3,14 @@
 import base64
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from stable_baselines3 import DQN
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_setattr
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import generators
@@ -87,13 +88,22 @@ def read_attributes(model: DQNPlus, path: files.Source) -> dict[str, Any]:
         return migrations.upgraded_model(_decoded(saved, {*REBUILT}, files.saving_python(path), vars(model)))
 
 
-def load_into(model: DQNPlus, path: files.Source, attributes: dict[str, Any], edited: dict[str, Any]) -> None:
-    """Give `model` all that was learned and counted. Its settings stay its own, and those in `edited` are new."""
-    own = {*RULES, *_argument_names(type(model)), *REBUILT, *OF_THE_SCRIPT}
+def load_into(
+    model: DQNPlus, path: files.Source, attributes: dict[str, Any], kept: Collection[str], with_optimizer: bool = True
+) -> None:
+    """Give `model` all that was learned and counted. Its settings stay its own, as do the attributes in `kept`."""
+    own = {*RULES, *_argument_names(type(model)), *REBUILT, *OF_THE_SCRIPT, *kept}
     vars(model).update({name: value for name, value in attributes.items() if name not in own})
-    optimizers.rebuild(model.learner.policy, attributes.get("_optimizer_layout"))
-    model.set_parameters(path, device=model.device)
-    _restore_parts(model, {}, edited)
+    _, parameters, variables = load_from_zip_file(path, load_data=False, device=model.device)
+    if with_optimizer:
+        optimizers.rebuild(model.learner.policy, attributes.get("_optimizer_layout"))
+    else:
+        del parameters["policy.optimizer"]
+    model.set_parameters(parameters, exact_match=with_optimizer, device=model.device)
+    for name, variable in (variables or {}).items():
+        if variable is not None:
+            recursive_setattr(model, f"{name}.data", variable.data)
+    _restore_parts(model, {}, dict.fromkeys(kept))
 
 
 @cache

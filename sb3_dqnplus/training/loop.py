@@ -30,10 +30,9 @@ def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interv
     :param keeper: The `Run` that writes checkpoints, if there is one.
     """
     progress, model._failure = model._progress, None
-    if keeper:
-        keeper.start()
+    goes_on = keeper is None or keeper.start()
     try:
-        while model.num_timesteps < total_timesteps or progress.rollout_steps:
+        while goes_on and (model.num_timesteps < total_timesteps or progress.rollout_steps):
             if keeper:
                 keeper.write_if_due()
             rollout = model.collect_rollouts(

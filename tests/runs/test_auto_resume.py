@@ -1,5 +1,6 @@
 """Running the same script again continues its run."""
 
+import copy
 import json
 import signal
 
@@ -152,3 +153,42 @@ def test_a_script_that_starts_from_a_saved_model_does_not_go_back_to_it(tmp_path
     folder = {"checkpoint_dir": tmp_path / "run", "auto_resume": True}
     crashed(start(**folder), 80, 50)
     assert_same_weights(start(**folder).learn(80), start().learn(80))
+
+
+def test_a_script_that_loads_its_own_checkpoint_counts_from_there(script, tmp_path):
+    crashed(script(), 100, 68)
+    model = DQNPlus.load(tmp_path / "checkpoint", Counter(7), checkpoint_dir=tmp_path, auto_resume=True)
+    assert model.learn(100 - model.num_timesteps, reset_num_timesteps=False).num_timesteps == 100
+
+
+def test_a_stage_may_have_an_optimizer_of_its_own(script):
+    def stages(model, callback=None):
+        model.learn(40).policy.optimizer = th.optim.SGD(model.q_net.parameters(), momentum=0.5)
+        return model.learn(40, callback, reset_num_timesteps=False)
+
+    with pytest.raises(Crash):
+        stages(script(), crash_at(60))
+    assert_same_weights(stages(script()), stages(small_model(Counter(7))))
+
+
+def test_a_copy_of_a_model_does_not_take_over_its_run(script):
+    with pytest.raises(ValueError, match="checkpoint of another run"):
+        copy.deepcopy(script().learn(8)).learn(8)
+
+
+def test_a_subclass_gets_back_what_it_counted_and_keeps_what_was_edited(script):
+    class Counting(DQNPlus):
+        def __init__(self, *args, bonus=0, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.scale, self.total, self.visits, self.tally = bonus, 0, {0: 0}, th.zeros(())
+
+        def _get_torch_save_params(self):
+            return super()._get_torch_save_params()[0], ["tally"]
+
+        def _on_step(self):
+            super()._on_step()
+            self.total, self.visits[0], self.tally = self.total + 1, self.visits[0] + 1, self.tally + 1
+
+    crashed(script(algorithm=Counting, bonus=1), 40, 20)
+    model = script(algorithm=Counting, bonus=2).learn(40)
+    assert (model.scale, model.total, model.visits, model.tally) == (2, 40, {0: 40}, 40)

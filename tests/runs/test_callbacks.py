@@ -1,5 +1,7 @@
 """SB3's callbacks and logs carry on where they were."""
 
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ from stable_baselines3.common.callbacks import (
     ConvertCallback,
     EvalCallback,
     StopTrainingOnNoModelImprovement,
+    StopTrainingOnRewardThreshold,
 )
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
@@ -181,3 +184,48 @@ def test_a_long_evaluation_is_not_cut_if_the_task_has_long_episodes(training_len
     callback = EvalCallback(Monitor(wrapper(Counter(70))), eval_freq=44, verbose=0)
     small_model(Counter(training_length)).learn(44, callback)
     assert callback.best_mean_reward == 70
+
+
+def test_a_later_stage_writes_a_best_model_of_its_own_and_the_run_keeps_its_best(tmp_path):
+    model = small_model(Counter(), checkpoint_dir=tmp_path).learn(10, Scoring([9]))
+    model.learn(10, Scoring([0, 1], best_model_save_path=str(tmp_path / "later")), reset_num_timesteps=False)
+    assert [DQNPlus.load(tmp_path / name).num_timesteps for name in ("best_model", "later/best_model")] == [10, 20]
+
+
+def test_history_and_the_best_model_outlast_a_time_without_their_callback(tmp_path):
+    def evaluation():
+        return Scoring([9, 0, 1, 2], log_path=str(tmp_path / "own"), best_model_save_path=str(tmp_path / "own"))
+
+    crashed(small_model(Counter(), checkpoint_dir=tmp_path), 40, 15, evaluation())
+    DQNPlus.resume(tmp_path, Counter(), stop_at(25))
+    DQNPlus.resume(tmp_path, Counter(), [Scoring([0] * 4), evaluation()])
+    assert np.load(tmp_path / "own" / "evaluations.npz")["results"].ravel().tolist() == [9, 1, 2]
+    assert DQNPlus.load(tmp_path / "own" / "best_model").num_timesteps == 10
+
+
+def test_a_run_that_met_its_goal_goes_on_only_for_a_higher_one(tmp_path):
+    def evaluation(goal):
+        return Scoring([1, 5, 3, 7, 0], callback_on_new_best=StopTrainingOnRewardThreshold(goal))
+
+    small_model(Counter(), checkpoint_dir=tmp_path).learn(50, evaluation(5))
+    assert [DQNPlus.resume(tmp_path, Counter(), evaluation(goal)).num_timesteps for goal in (5, 6)] == [20, 40]
+
+
+def test_a_copy_of_a_run_leaves_the_originals_tensorboard_alone(tmp_path):
+    board = tmp_path / "board"
+    model = small_model(Counter(5), checkpoint_dir=tmp_path / "run", tensorboard_log=str(board))
+    model.learn(100, lambda *_: model.num_timesteps != 30 or bool(shutil.copytree(tmp_path / "run", tmp_path / "copy")))
+    DQNPlus.resume(tmp_path / "copy", Counter(5), custom_objects={"tensorboard_log": str(tmp_path / "other")})
+    assert len(scalars(board / "DQNPlus_1")["rollout/ep_len_mean"]) == 5
+
+
+def test_a_second_start_costs_a_monitor_only_its_rows_since_the_checkpoint(tmp_path):
+    def start_again(local, _):
+        if local["self"].num_timesteps == 47:
+            Monitor(Counter(5), str(tmp_path)).close()
+        return True
+
+    small_model(Monitor(Counter(5), str(tmp_path)), checkpoint_dir=tmp_path, checkpoint_interval=40).learn(
+        100, start_again
+    )
+    assert len(load_results(tmp_path)) == 19

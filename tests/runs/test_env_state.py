@@ -1,5 +1,7 @@
 """An env is restored whole or reset, and only in what the run has changed."""
 
+import collections
+import dataclasses
 import threading
 
 import gymnasium as gym
@@ -111,9 +113,10 @@ class Game(Counter):
     def __init__(self):
         super().__init__(9)
         self.player, self.canvas = pygame.Rect(0, 0, 2, 2), pygame.Surface((8, 8))
-        self.bodies, self.clock = [self.player, pygame.Vector2(1, 1)], pygame.time.Clock()
+        self.bodies, self.clock = [self.player, pygame.Vector2(1, 1)], None
 
     def step(self, action):
+        self.clock = self.clock or pygame.time.Clock()
         self.player.x += 1 + action
         self.canvas.set_at((self.player.x % 8, 0), (self.player.x, 0, 0))
         observation, _, *rest = super().step(action)
@@ -132,6 +135,24 @@ class Queue(Counter):
         self.jobs[name] = self.jobs.pop(name)
         observation, _, *rest = super().step(action)
         return observation, self.jobs[name] + vars(self).pop("is_new", 0), *rest
+
+
+class Stock(Counter):
+    """It holds on to a member of a long list, and has names that a Monitor has too."""
+
+    def __init__(self):
+        super().__init__(9)
+        self.items, self.t_start, self.metadata = [{"count": 0} for _ in range(100)], 0, {}
+
+    def reset(self, **kwargs):
+        self.t_start += 1
+        self.chosen, self.metadata = self.items[self.t_start], {"bonus": self.t_start}
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        self.chosen["count"] += self.count == 6
+        observation, _, *rest = super().step(action)
+        return observation, sum(item["count"] for item in self.items) + self.metadata["bonus"], *rest
 
 
 class Asked(Counter):
@@ -162,7 +183,7 @@ class Asking(gym.Wrapper):
         self.env.count = state
 
 
-@pytest.mark.parametrize("make_env", [Tangled, Closed, Game, Queue, Asked, lambda: Asking(Wired())])
+@pytest.mark.parametrize("make_env", [Tangled, Closed, Game, Queue, Stock, Asked, lambda: Asking(Wired())])
 def test_all_of_an_envs_state_comes_back_joined_as_it_was(make_env, tmp_path):
     assert_resumes_exactly(make_env, tmp_path)
 
@@ -223,6 +244,26 @@ def test_what_was_shared_stays_shared_and_what_was_left_alone_is_not_saved(tmp_p
     envs = assert_resumes_exactly(markets, tmp_path).env
     assert [len(set(map(id, envs.get_attr(name)))) for name in ("prices", "rng")] == [1, 1]
     assert (tmp_path / "checkpoint.zip").stat().st_size < 0.1 * envs.get_attr("prices")[0].to_numpy().nbytes
+
+
+def test_what_the_script_shares_with_its_env_is_restored_in_place(tmp_path):
+    @dataclasses.dataclass(slots=True)
+    class Curriculum:
+        level: int = 0
+
+    def make_env():
+        (env := Counter()).shared = collections.Counter(), Curriculum(), np.zeros(2)
+        return env
+
+    def advance(*_):
+        visits["start"], curriculum.level, weights[1] = 3, 4, 5
+        return False
+
+    visits, curriculum, weights = (env := make_env()).shared
+    small_model(env, checkpoint_dir=tmp_path).learn(8, advance)
+    visits, curriculum, weights = (env := make_env()).shared
+    DQNPlus.resume(tmp_path, env)
+    assert (visits["start"], curriculum.level, weights[1]) == (3, 4, 5)
 
 
 def test_a_constant_that_was_fixed_stays_fixed_and_can_be_fixed_again(tmp_path, capsys):
