@@ -462,7 +462,7 @@ class DQNPlus(DQN):
         with ExitStack() as stack:
             if run := self._current_run():
                 stack.enter_context(run.folder.locked())
-                if not (plan := run.plan(total_timesteps, reset_num_timesteps, callback)):
+                if not (plan := run.resumer.plan(total_timesteps, reset_num_timesteps, callback)):
                     return self
                 total_timesteps, reset_num_timesteps = plan
             uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
@@ -724,7 +724,7 @@ class DQNPlus(DQN):
         with folder.locked():
             model = cls.load(folder.checkpoint, maybe_make_env(env, 0), device, custom_objects, force_reset=False)
             model._run = Run(model, folder.path)
-            learn_kwargs = model._run.resume(custom_objects or {})
+            learn_kwargs = model._run.resumer.resume(custom_objects or {})
         n_left = model._total_timesteps - model.num_timesteps
         return model.learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
 

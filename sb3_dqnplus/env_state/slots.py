@@ -5,6 +5,7 @@ import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple, override
 
 import gymnasium as gym
@@ -117,8 +118,9 @@ def read(node: Any) -> dict[Any, Any]:
         case gym.Env() | VecEnv() if offers_state(node):
             own = {name: vars(node)[name] for name in ("_np_random", "env") if name in vars(node)}
             return own | {Key.STATE: Moving(lambda: pickle.dumps(node.get_state()))}  # type: ignore[union-attr]
-        case gym.wrappers.PassiveEnvChecker():  # It only notes what it has checked, which it may do again.
-            return {"env": node.env}
+        case gym.wrappers.PassiveEnvChecker():  # Its notes of what it has checked must agree with each other.
+            notes = [name for name in vars(node) if name.startswith(("checked_", "_previous"))]
+            return {"env": node.env} | {name: Moving(partial(getattr, node, name)) for name in notes}
         case np.random.Generator():
             return {Key.STATE: Moving(lambda: node.bit_generator.state)}
         case np.random.RandomState():

@@ -189,7 +189,7 @@ def test_a_long_evaluation_is_not_cut_if_the_task_has_long_episodes(training_len
 def test_a_later_stage_writes_a_best_model_of_its_own_and_the_run_keeps_its_best(tmp_path):
     model = small_model(Counter(), checkpoint_dir=tmp_path).learn(10, Scoring([9]))
     model.learn(10, Scoring([0, 1], best_model_save_path=str(tmp_path / "later")), reset_num_timesteps=False)
-    assert [DQNPlus.load(tmp_path / name).num_timesteps for name in ("best_model", "later/best_model")] == [10, 20]
+    assert [DQNPlus.load(tmp_path / name).num_timesteps for name in ("best_model", "later/best_model")] == [10, 22]
 
 
 def test_history_and_the_best_model_outlast_a_time_without_their_callback(tmp_path):

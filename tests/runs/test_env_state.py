@@ -13,6 +13,7 @@ from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.env_state.keeper import EnvKeeper
 from tests.toys import Counter, assert_same_weights, everything, flat, run_python, small_model, stop_at
 
 pytestmark = pytest.mark.filterwarnings("error:.*open episodes")
@@ -300,3 +301,10 @@ def test_gymnasiums_wrappers_are_captured(tmp_path):
 
     small_model(make_env(), checkpoint_dir=tmp_path).learn(80, stop_at(30))
     assert_same_weights(DQNPlus.resume(tmp_path, make_env(), device="cpu"), small_model(make_env()).learn(80))
+
+
+def test_an_evaluation_env_can_step_though_it_was_restored_with_no_reset():
+    first, second = (EnvKeeper(make_vec_env("CartPole-v1", seed=0)) for _ in range(2))
+    first.envs.reset(), first.envs.step([0])
+    assert second.restore(first.capture(), may_reset=False).reason is None
+    assert first.envs.step([1])[0].tolist() == second.envs.step([1])[0].tolist()

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -74,3 +75,35 @@ def test_checkpoint_format_2_ends_where_its_unbroken_run_did(tmp_path):
     shutil.copy(FIXTURES / "checkpoint_v2.zip", tmp_path / "checkpoint.zip")
     model = DQNPlus.resume(tmp_path, VecNormalize(make_vec_env(Rota, 2)), device="cpu")
     assert model.q_values([0.5]) == pytest.approx([0.2906609, -0.1812519, 0.0925889, 0.130893], abs=1e-5)
+
+
+def test_format_4_opens_with_its_optimizer_statistics_and_masks():
+    model = DQNPlus.load(FIXTURES / "model_v4", make_vec_env(Rota, 2), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v4.pkl")
+    assert model.q_values([3.0]) == pytest.approx([0.519468, 0.141265, -0.045611, 0.522038], abs=1e-5)
+    assert type(model.policy.optimizer).__name__ == "RMSprop"
+    batch = everything(model.replay_buffer)
+    assert flat(batch.observations)[::2] == [step % 7 for step in range(21)]
+    assert batch.masks.tolist() == [Rota.masks_at(count).tolist() for count in flat(batch.observations)]
+    with pytest.raises(ValueError, match="learned with action masks"):
+        model.predict([3.0])
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_checkpoint_format_3_ends_where_its_unbroken_run_did_with_its_evaluations(tmp_path):
+    shutil.copy(FIXTURES / "checkpoint_v3.zip", tmp_path / "checkpoint.zip")
+    evaluation = EvalCallback(VecNormalize(make_vec_env(Rota)), eval_freq=10, verbose=0)
+    model = DQNPlus.resume(tmp_path, VecNormalize(make_vec_env(Rota, 2)), evaluation, device="cpu")
+    assert model.q_values([0.5]) == pytest.approx([0.60066, 0.313548, -0.303958, 0.547653], abs=1e-5)
+    assert evaluation.evaluations_timesteps == [20, 40, 60, 80]
+
+
+@pytest.mark.filterwarnings("error:.*open episodes")
+def test_a_script_resumes_by_itself_from_checkpoint_format_1(tmp_path):
+    shutil.copy(FIXTURES / "checkpoint_v1.zip", tmp_path / "checkpoint.zip")
+    saved = DQNPlus.load(tmp_path / "checkpoint")
+    settings = {name: getattr(saved, name) for name in ("seed", "buffer_size", "policy_kwargs", "learning_starts")}
+    envs = VecNormalize(make_vec_env(Counter, 2))
+    model = DQNPlus("MlpPolicy", envs, checkpoint_dir=tmp_path, auto_resume=True, **settings).learn(80)
+    assert flat(everything(model.replay_buffer).observations)[::2] == list(range(40))
+    assert model._num_timesteps_at_start == saved.num_timesteps
