@@ -80,7 +80,10 @@ def _scores(kind: str, column: str, unit: float, run: Run) -> tuple[pd.Series, p
 
 def learning_curves(runs: Sequence[Run]) -> Figure:
     """The scores of training episodes, and beside them those of any evaluations, against steps and wall time."""
-    titles = {"episodes": "Training episodes, running mean", "evaluations": "Greedy evaluations"}
+    # The zoo evaluates Atari games with the exploration of training.
+    explores = any(0 in list(run.evaluations.get("greedy", ())) for run in runs)
+    titles = {"episodes": "Training episodes, running mean"}
+    titles["evaluations"] = "Evaluations, with exploration" if explores else "Greedy evaluations"
     kinds = list(titles)[: 1 + any(len(run.evaluations) for run in runs)]
     figure, panels = style.new_figure(*((2, 2, 6.4) if len(kinds) > 1 else (1, 2, 3.8)), sharey=True)
     unit, seconds = ("minutes", 60) if max(run.last("seconds") for run in runs) > 300 else ("seconds", 1)

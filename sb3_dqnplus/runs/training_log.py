@@ -21,7 +21,7 @@ from sb3_dqnplus.vec_envs import visits
 MEANS = ("loss", "mean_q", "td_error")
 COLUMNS = ("steps", "seconds", *MEANS, "epsilon", "beta", "predicted", "obtained")
 EPISODE_COLUMNS = ("steps", "seconds", "score", "success")
-EVALUATION_COLUMNS = ("steps", "score", "deviation", "episodes")
+EVALUATION_COLUMNS = ("steps", "score", "deviation", "episodes", "greedy")
 N_ROWS, LONGEST_INTERVAL, SHORTEST_INTERVAL = 100, 10_000, 200
 N_PROBES, LONGEST_HORIZON = 32, 2000
 SECONDS_BETWEEN_WRITES = 1.0
@@ -134,7 +134,7 @@ class TrainingLog(BaseCallback):
             made = zip(evaluator.evaluations_timesteps, evaluator.evaluations_results, strict=False)
             for timestep, scores in list(made)[self._n_evaluations :]:
                 if (step := self.model._progress.n_earlier_steps + timestep) > self._last_evaluated:
-                    self._evaluations.add(step, np.mean(scores), np.std(scores), len(scores))
+                    self._evaluations.add(step, np.mean(scores), np.std(scores), len(scores), evaluator.deterministic)
             self._n_evaluations = len(evaluator.evaluations_timesteps)
         for table in (self._episodes, self._training, self._evaluations):
             table.flush()

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_dqnplus import make_report, read_run
 from sb3_dqnplus.cli import main
-from sb3_dqnplus.report import episode
+from sb3_dqnplus.report import curves, episode
 from sb3_dqnplus.runs import env_copy
 from tests.toys import Counter, Rota, run_python, small_model, stop_at
 from tests.zoo.test_manager import zoo
@@ -92,3 +92,12 @@ make_report("run")
     page = html.unescape(re.search(r'srcdoc="([^"]*)"', frame)[1])
     assert page == (tmp_path / "run" / "report.html").read_text("utf-8")
     assert "<video" in page
+
+
+@pytest.mark.parametrize(
+    ("is_greedy", "title"), [(True, "Greedy evaluations"), (False, "Evaluations, with exploration")]
+)
+def test_only_greedy_evaluations_are_called_so(is_greedy, title, tmp_path):
+    callback = EvalCallback(Monitor(Counter(2)), eval_freq=4, deterministic=is_greedy, verbose=0)
+    small_model(Counter(5), checkpoint_dir=tmp_path).learn(8, callback)
+    assert curves.learning_curves([read_run(tmp_path)]).axes[1].get_title() == title

@@ -10,6 +10,7 @@ import pandas as pd
 import pygame
 import pytest
 from stable_baselines3.common.env_checker import check_env
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dqnplus import DQNPlus
