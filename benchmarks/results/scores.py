@@ -18,7 +18,7 @@ from benchmarks.harness import zoo_train_seconds
 from benchmarks.results import data
 from benchmarks.results.studies import STUDIES, Run
 from sb3_dqnplus.envs.lake_odds import success_probability
-from sb3_dqnplus.zoo.run_folder import RunFolder
+from sb3_dqnplus.zoo.zoo_run import ZooRun
 
 N_GAMES, SCORING_SEED = 100, 10_000
 SHORTEST_PATHS = {"FrozenLakeCropNoSlip-v0": 6}  # Any longer path counts as a failure.
@@ -29,7 +29,7 @@ def final_scores(model: Any, env_id: str, settings: Path) -> list[float]:
     if env_id.startswith("FrozenLakeCrop"):
         return [success_probability(model, gym.make(env_id, max_episode_steps=SHORTEST_PATHS.get(env_id)))]
     recipe, statistics = get_saved_hyperparams(str(settings), norm_reward=False, test_mode=True)
-    env_kwargs = RunFolder(settings.parent).args["env_kwargs"]
+    env_kwargs = ZooRun(settings.parent).args["env_kwargs"]
     envs = create_test_env(env_id, 20, statistics, SCORING_SEED, None, False, recipe, env_kwargs, DummyVecEnv)
     return evaluate_policy(model, envs, N_GAMES, return_episode_rewards=True)[0]  # type: ignore[return-value]
 
