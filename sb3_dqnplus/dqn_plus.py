@@ -47,6 +47,7 @@ from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.runs import callbacks, evaluations
 from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
 from sb3_dqnplus.runs.run import Run
+from sb3_dqnplus.runs.settings import OF_THE_FOLDER
 from sb3_dqnplus.saving import buffers, models, normalization, optimizers
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import Observations
@@ -633,7 +634,7 @@ class DQNPlus(DQN):
         parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_stepper", "_wired_policy"]
         rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
-        of_this_run = ["checkpoint_dir", "checkpoint_interval", "auto_resume", "_run", "_masks", "_owes_seeding"]
+        of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding"]
         passing = ["_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 

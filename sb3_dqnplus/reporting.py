@@ -18,9 +18,10 @@ from sb3_dqnplus.report.page import write_report
 from sb3_dqnplus.report.runs import read_run
 from sb3_dqnplus.runs import env_copy
 from sb3_dqnplus.runs import folder as names
+from sb3_dqnplus.runs.settings import OF_THE_FOLDER
 
 # Runs that differ in nothing else are seeds of one experiment.
-INCIDENTAL = {"seed", "checkpoint_dir", "checkpoint_interval", "auto_resume", "n_threads"}
+INCIDENTAL = {"seed", "n_threads", *OF_THE_FOLDER}
 LONGEST_LABEL = 80
 ZOO_OPTIONS = "*/args.yml"
 
@@ -50,6 +51,7 @@ class _PythonRun:
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is cut off or corrupt ({error}).") from error
 
+    @property
     def latest_model(self) -> Path:
         for path in (names.RunFolder(self.path).checkpoint, self.path / names.BEST_MODEL):
             if path.is_file():
@@ -71,9 +73,8 @@ def _is_run(path: Path) -> bool:
 def _runs_at(given: str | os.PathLike) -> list[Path]:
     """A run, the runs in a folder, or those that match a pattern, which a Windows shell would not expand."""
     path = Path(given).expanduser()
-    if not (
-        matches := [path] if path.is_dir() else [Path(each) for each in glob.glob(str(path)) if os.path.isdir(each)]
-    ):
+    matches = [path] if path.is_dir() else [Path(each) for each in glob.glob(str(path)) if os.path.isdir(each)]
+    if not matches:
         raise FileNotFoundError(f"There is no folder {given}.")
     runs = [run for each in matches for run in ([each] if _is_run(each) else filter(_is_run, each.glob("*/")))]
     if not runs:
@@ -131,7 +132,7 @@ def make_report(*folders: str | os.PathLike, output: str | os.PathLike | None = 
         model: DQNPlus | None
         try:
             first.register_envs()
-            source = first.latest_model()
+            source = first.latest_model
             env = stack.enter_context(closing(first.make_env())) if env is None else env
             model = DQNPlus.load_to_play(source, env)
         except Exception as error:  # Building the env runs the user's code, and the curves are still worth a page.

@@ -49,6 +49,11 @@ def layers(env: gym.Env) -> list[gym.Env]:
     return found
 
 
+def unpatched(class_name: str) -> str:
+    """Importing rl-zoo3 swaps gymnasium's TimeLimit for a PatchedTimeLimit with the same state."""
+    return class_name.removeprefix("Patched")
+
+
 def _own_packages(kinds: set[type]) -> set[str]:
     """Those of the envs' classes. Beside a lone script, they include the other scripts in its folder."""
     packages = {kind.__module__.partition(".")[0] for kind in kinds}
@@ -190,8 +195,7 @@ class Baseline:
         by_reference = {repr(path): node for path, node in self._nodes.items()} | self._borrowed(members)
         kinds, values, unchanged, deleted = pickling.loads(pickled, by_reference.get, self._known.code)
         for path, kind in kinds.items():
-            # Importing rl-zoo3 swaps gymnasium's TimeLimit for a PatchedTimeLimit with the same state.
-            if type(self._nodes.get(path)).__name__.removeprefix("Patched") != kind.removeprefix("Patched"):
+            if unpatched(type(self._nodes.get(path)).__name__) != unpatched(kind):
                 raise LookupError(f"its `{_name((path, Key.STATE))}` is no longer a {kind}")
 
         # What differs was edited by the user, unless it is something that a reset sets.

@@ -7,7 +7,7 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 from sb3_dqnplus import generators
-from sb3_dqnplus.env_state.baseline import Baseline, Changes, Outcome, layers
+from sb3_dqnplus.env_state.baseline import Baseline, Changes, layers, unpatched
 from sb3_dqnplus.vec_envs import visits
 
 # What the next `reset` of a vector env will use.
@@ -29,8 +29,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def _names(env: Any) -> list[str]:
-    # Importing rl-zoo3 swaps gymnasium's TimeLimit for a PatchedTimeLimit with the same state.
-    return [type(layer).__name__.removeprefix("Patched") for layer in layers_of(env)]
+    return [unpatched(type(layer).__name__) for layer in layers_of(env)]
 
 
 class _Group:
@@ -65,7 +64,7 @@ class _Group:
         if self._failure:
             return Restored(self._reason("restored", self._failure))
         try:
-            outcome: Outcome = self._baseline.apply(saved[0], reset)
+            outcome = self._baseline.apply(saved[0], reset)
         except Exception as error:
             return Restored(self._reason("restored", error))
         generators.set_global_states(saved[1])

@@ -77,13 +77,14 @@ class _Pickler(pickle.Pickler):
         )
         if not ((is_plain and not is_cut) or inspect.isclass(value) or inspect.isroutine(value)):
             raise TypeError(f"it holds a {kind.__module__}.{kind.__name__}")
-        if kind is np.ndarray and type(base := value.base) is np.ndarray and self._keeps_joined(value, base):
+        base = value.base if kind is np.ndarray else None
+        if type(base) is np.ndarray and base.flags.forc and not value.dtype.hasobject and self._keeps_joined(base):
             # Pickle would make a copy, and writes to the view would no longer reach its base.
             return np.ndarray, (value.shape, value.dtype, base, value.ctypes.data - base.ctypes.data, value.strides)
         return NotImplemented
 
-    def _keeps_joined(self, view: np.ndarray, base: np.ndarray) -> bool:
-        return base.flags.forc and not view.dtype.hasobject and id(base) in self._known.paths
+    def _keeps_joined(self, base: np.ndarray) -> bool:
+        return id(base) in self._known.paths
 
 
 class _StatePickler(_Pickler):
@@ -92,10 +93,9 @@ class _StatePickler(_Pickler):
         self._held_arrays = held_arrays
 
     @override
-    def _keeps_joined(self, view: np.ndarray, base: np.ndarray) -> bool:
+    def _keeps_joined(self, base: np.ndarray) -> bool:
         """A row of a table must not bring the whole table with it."""
-        is_wanted = id(base) in self._held_arrays or base.nbytes <= LARGEST_HIDDEN_BASE
-        return super()._keeps_joined(view, base) or (base.flags.forc and not view.dtype.hasobject and is_wanted)
+        return super()._keeps_joined(base) or id(base) in self._held_arrays or base.nbytes <= LARGEST_HIDDEN_BASE
 
 
 class Digest(_Pickler):

@@ -51,9 +51,8 @@ def _draw_group(axes: Any, runs: list[Run], series: Series, color: str, dashes: 
     if not curves:
         return axes.plot([], [], dashes, color=color)[0]
     grid = np.linspace(min(x.iloc[0] for x, _ in curves), max(x.iloc[-1] for x, _ in curves), N_POINTS)
-    if (
-        sum(len(x) for x, _ in curves) < N_POINTS
-    ):  # Few points, such as evaluations, are drawn where they were measured.
+    # Few points, such as evaluations, are drawn where they were measured.
+    if sum(len(x) for x, _ in curves) < N_POINTS:
         grid = np.unique(np.concatenate([x for x, _ in curves]))
     values = pd.DataFrame([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in curves])
     if len(curves) > 1:

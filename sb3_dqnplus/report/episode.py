@@ -147,9 +147,8 @@ class Film:
         # With one palette, a frame need store only the pixels that changed.
         samples = np.vstack([np.asarray(frame) for frame in self._frames[:: max(len(self._frames) // 12, 1)]])
         palette = Image.fromarray(samples).quantize(128, Image.Quantize.MAXCOVERAGE)
-        palette.putpalette(
-            [255 if level > 244 else level for level in palette.getpalette() or ()]
-        )  # The page is white.
+        # Keeps the page white.
+        palette.putpalette([255 if level > 244 else level for level in palette.getpalette() or ()])
         first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in self._frames)
         first.save(path, "GIF", save_all=True, append_images=rest, duration=self._milliseconds, loop=0)
 

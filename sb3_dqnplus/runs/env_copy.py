@@ -21,7 +21,14 @@ from sb3_dqnplus.vec_envs.masks import VecCarryMasks
 
 LARGEST = 2**24
 # A model and its report do the work of these by themselves.
-NEEDLESS = (vec_env.VecNormalize, vec_env.VecMonitor, vec_env.VecTransposeImage, vec_env.VecCheckNan)
+NEEDLESS = (
+    vec_env.VecNormalize,
+    vec_env.VecMonitor,
+    vec_env.VecTransposeImage,
+    vec_env.VecCheckNan,
+    vec_env.VecVideoRecorder,
+    VecCarryMasks,
+)
 
 
 class _SmallFile(io.BytesIO):
@@ -54,9 +61,7 @@ def _pickled(env: gym.Env) -> list[bytes]:
 
 
 def capture(envs: vec_env.VecEnv) -> dict[str, Any]:
-    outer = [
-        each for each in wrappers(envs) if not isinstance(each, (*NEEDLESS, vec_env.VecVideoRecorder, VecCarryMasks))
-    ]
+    outer = [each for each in wrappers(envs) if not isinstance(each, NEEDLESS)]
     stacks = [each.stacked_obs.n_stack for each in outer if type(each) is vec_env.VecFrameStack]
     can_copy = visits.can_visit(envs) and len(stacks) == len(outer)
     return {

@@ -25,6 +25,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dqnplus import arguments
 from sb3_dqnplus.config import NetworkConfig, clean
 from sb3_dqnplus.formats import files as saved_files
+from sb3_dqnplus.networks.policies import SMALLEST_NATURE_SIDE
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER, described
 from sb3_dqnplus.runs.training_log import TrainingLog
 from sb3_dqnplus.saving.models import FIRST_VALUES
@@ -34,7 +35,6 @@ from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
 from sb3_dqnplus.zoo.greedy_score import greedy_score
 from sb3_dqnplus.zoo.zoo_run import ZooRun, describe_command
 
-SMALLEST_IMAGE = 36  # That the Nature network can take.
 SHARE_FOR_SCORING, LONGEST_SCORING = 0.05, 15.0  # Of the time spent training, and in seconds.
 
 HYPERPARAMS_SAMPLER[ALGO] = lambda trial, *_: search_space.sample(trial)
@@ -63,7 +63,7 @@ def _is_seed_given() -> bool:
 def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) and min(space.shape[1:]) >= SMALLEST_IMAGE else "MlpPolicy"  # type: ignore[index]
+    return "CnnPolicy" if is_image_space(space) and min(space.shape[1:]) >= SMALLEST_NATURE_SIDE else "MlpPolicy"  # type: ignore[index]
 
 
 class Manager(ExperimentManager):

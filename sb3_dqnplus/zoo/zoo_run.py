@@ -83,6 +83,7 @@ class ZooRun:
     def settings(self) -> dict[str, Any]:
         return describe_command(self.args, self.config)
 
+    @cached_property
     def latest_model(self) -> Path:
         """The final model or the checkpoint, whichever is further on; or else the newest that the run has saved."""
         if self.args["algo"] not in (ALGO, "dqn"):
@@ -102,7 +103,7 @@ class ZooRun:
             hyperparams, stats_path = zoo.get_saved_hyperparams(str(self.settings_path), test_mode=True)
             hyperparams["frame_stack"] = hyperparams.get("frame_stack") or 0
             # Our models hold their statistics, and a run that is still going may have written no file of them.
-            has_statistics = files.checked_attributes(self.latest_model()).get("_saved_scaling")
+            has_statistics = files.checked_attributes(self.latest_model).get("_saved_scaling")
             if has_statistics or not hyperparams.get("normalize_kwargs", {}).get("norm_obs", True):
                 hyperparams["normalize"] = False
             env_kwargs = self.args["env_kwargs"] or hyperparams.get("env_kwargs") or {}

@@ -132,7 +132,7 @@ def test_resume_does_not_take_the_checkpoint_of_a_later_run():
 
 def test_the_final_model_is_preferred_to_a_checkpoint_of_the_same_step():
     zoo("--env CartPole-v1 -n 8 -params checkpoint_interval:4")
-    assert ZooRun("logs/dqnplus/CartPole-v1_1").latest_model().name == "CartPole-v1.zip"
+    assert ZooRun("logs/dqnplus/CartPole-v1_1").latest_model.name == "CartPole-v1.zip"
 
 
 def test_resume_says_what_is_missing(tmp_path):
