@@ -38,6 +38,7 @@ BENCHMARKS = {
             "SB3": partial(model_calls, SB3),
             "Off": partial(model_calls, "off"),
             "On": partial(model_calls, "on"),
+            "On, no `cuda_graph`": without("cuda_graph", partial(model_calls, "on"))["Without"],
             "On, `compile=True`": partial(model_calls, "on", compile=True),
         },
     ),

@@ -32,6 +32,7 @@ from sb3_dqnplus.arguments import (
 
 TRICKS = (
     "tape",
+    "cuda_graph",
     "channels_last",
     "bf16",
     "distinct_images",
