@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import Any
 
-OFF = {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "loss": "huber"}
-ON = {"target_update_interval": None}  # All else is our default.
+# SB3's network, exploration and schedules, so that only the five additions differ.
+AS_IN_SB3 = {"auto_scale": False, "layer_norm": False, "hidden_size": 64, "exploration": "epsilon_greedy"}
+OFF = AS_IN_SB3 | {"double_q": False, "dueling": False, "n_steps": 1, "prioritized": False, "loss": "huber"}
+ON = AS_IN_SB3 | {"n_steps": 5, "prioritized": True}
 CARTPOLE = {"policy": "MlpPolicy", "learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 10_000}
 ATARI = {"policy": "CnnPolicy", "buffer_size": 100_000, "target_update_interval": 1000, "exploration_final_eps": 0.01}
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -44,7 +46,8 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN
 
     # Epsilon is at its final value from the start, as it is for most of a real run. Updates keep pace with the envs.
-    arguments = {"seed": 0, "exploration_fraction": 1e-12, "gradient_steps": n_envs} | WORKLOADS[workload] | kwargs
+    arguments = {"seed": 0, "exploration_fraction": 1e-12, "gradient_steps": n_envs, "exploration_final_eps": 0.05}
+    arguments |= {"learning_rate": 1e-4, "batch_size": 32} | WORKLOADS[workload] | kwargs
     if extractor := {"lake": FrozenLakeCNN, "impala": ImpalaCNN}.get(workload):
         arguments |= {"policy": "CnnPolicy", "policy_kwargs": {"features_extractor_class": extractor, "net_arch": []}}
     if workload in ("atari", "impala"):
@@ -54,9 +57,9 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     if library == "off":
         return DQNPlus(env=env, **OFF | arguments)
     if library == "on":
-        return DQNPlus(env=env, **arguments | ON)
+        return DQNPlus(env=env, **ON | arguments | {"target_update_interval": None})
     if library == "sbx":  # Its default network is wider than SB3's.
         arguments.setdefault("policy_kwargs", {"net_arch": [64, 64]})
-    if library == "sb3_contrib":  # These two defaults differ from DQN's.
-        return import_module(library).QRDQN(env=env, learning_rate=1e-4, max_grad_norm=10, **arguments)
+    if library == "sb3_contrib":  # This default differs from DQN's.
+        return import_module(library).QRDQN(env=env, max_grad_norm=10, **arguments)
     return import_module(library).DQN(env=env, **arguments)

@@ -16,6 +16,8 @@ args = parser.parse_args()
 model = DQNPlus(
     "FrozenLakePolicy",
     make_vec_env("FrozenLakeCrop-v0", n_envs=32),
+    auto_scale=False,
+    layer_norm=False,
     learning_rate=LinearSchedule(5e-4, 0, 1),
     learning_starts=2000,
     batch_size=512,
@@ -24,6 +26,7 @@ model = DQNPlus(
     loss="huber",
     n_steps=1,
     prioritized=False,
+    exploration="epsilon_greedy",
     exploration_fraction=0.3,
     exploration_final_eps=0.2,
 )

@@ -16,6 +16,8 @@ args = parser.parse_args()
 model = DQNPlus(
     "MsPacmanPolicy",
     make_vec_env("MsPacmanMean-v0", n_envs=16),
+    auto_scale=False,
+    layer_norm=False,
     learning_rate=LinearSchedule(5e-4, 0, 1),
     buffer_size=100_000,
     learning_starts=min(10_000, args.steps // 2),
@@ -27,6 +29,7 @@ model = DQNPlus(
     prioritized="greedy",
     target_update_interval=1000,
     reward_clip=1,
+    exploration="epsilon_greedy",
     exploration_fraction=0.15,
     exploration_final_eps=0.02,
 )

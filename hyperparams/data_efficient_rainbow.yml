@@ -9,11 +9,14 @@ atari:
   policy_kwargs: >-
     dict(features_extractor_kwargs=dict(convolutions=[(32, 5, 5, 0), (64, 5, 5, 0)]),
     optimizer_kwargs=dict(eps=1.5e-4))
+  auto_scale: false
+  layer_norm: false
   n_timesteps: !!float 1e5
   buffer_size: 100000
   learning_starts: 1600
   learning_rate: !!float 1e-4
   train_freq: 1
+  batch_size: 32
   target_update_interval: 2000
   reward_clip: 1
   n_steps: 20

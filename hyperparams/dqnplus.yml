@@ -13,6 +13,7 @@ atari:
   normalize: dict(norm_obs=False)
   policy: SmallCnnPolicy
   policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
+  auto_scale: false
   layer_norm: true
   n_timesteps: !!float 1e6
   n_envs: 32
@@ -28,12 +29,15 @@ atari:
   double_q: false
   prioritized: false
   target_update_interval: 2000
+  exploration: epsilon_greedy
   exploration_fraction: 0.04
   exploration_final_eps: 0.01
 
 # The lake has few distinct images and each is computed once, so many envs and large batches cost little.
 FrozenLakeCrop-v0: &lake
   policy: FrozenLakePolicy
+  auto_scale: false
+  layer_norm: false
   monitor_kwargs: dict(info_keywords=("is_success",))
   n_timesteps: !!float 8e4
   # More would be faster, but each env holds a log file open, and with `--vec-env subproc` is a process.
@@ -47,6 +51,7 @@ FrozenLakeCrop-v0: &lake
   # The best actions lead by about 0.01, so the values must be unbiased: no exploratory rewards, no skewed draws.
   n_steps: 1
   prioritized: false
+  exploration: epsilon_greedy
   exploration_fraction: 0.3
   exploration_final_eps: 0.2
 
@@ -67,6 +72,8 @@ FrozenLakeCrop8x8-v0:
 
 MsPacmanMean-v0:
   policy: MsPacmanPolicy
+  auto_scale: false
+  layer_norm: false
   n_timesteps: !!float 6e5
   n_envs: 16
   train_freq: 1
@@ -84,50 +91,13 @@ MsPacmanMean-v0:
   greedy_fraction: 0.6
   target_update_interval: 1000
   reward_clip: 1
+  exploration: epsilon_greedy
   exploration_fraction: 0.15
   exploration_final_eps: 0.02
 
+# The defaults solve these, and sooner than the million steps of `default`.
 Acrobot-v1: &classic
-  policy: MlpPolicy
-  policy_kwargs: dict(net_arch=[128, 128])
-  layer_norm: true
   n_timesteps: !!float 1e5
-  train_freq: 2
-  batch_size: 128
-  buffer_size: 100000
-  learning_starts: 1000
-  learning_rate: lin_2e-3
-  n_steps: 3
-  loss: mse
-  prioritized: false
-  exploration_final_eps: 0.05
-
-CartPole-v1:
-  <<: *classic
-  policy_kwargs: dict(net_arch=[64, 64])
-  n_timesteps: !!float 5e4
-  train_freq: 4
-  learning_rate: lin_1e-3
-  loss: huber
-  exploration_fraction: 0.2
-
-MountainCar-v0:
-  <<: *classic
-  layer_norm: false
-  n_timesteps: !!float 1.2e5
-  train_freq: 16
-  gradient_steps: 8
-  buffer_size: 10000
-  learning_rate: lin_4e-3
-  gamma: 0.98
-  n_steps: 5
-  loss: huber
-  target_update_interval: 600
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.07
-
-LunarLander-v3:
-  <<: *classic
-  train_freq: 1
-  gamma: 0.995
-  exploration_final_eps: 0.02
+CartPole-v1: *classic
+MountainCar-v0: *classic
+LunarLander-v3: *classic

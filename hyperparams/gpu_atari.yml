@@ -7,6 +7,7 @@ atari:
   frame_stack: 4
   normalize: dict(norm_obs=False)
   policy: ImpalaPolicy
+  auto_scale: false
   layer_norm: true
   n_timesteps: !!float 1e7
   n_envs: 32
@@ -21,5 +22,6 @@ atari:
   support: [-4, 16]
   prioritized: false
   target_update_interval: 8000
+  exploration: epsilon_greedy
   exploration_fraction: 0.02
   exploration_final_eps: 0.01

@@ -4,6 +4,7 @@ from .acting.exploration import Boltzmann as Boltzmann
 from .acting.exploration import Decision as Decision
 from .acting.exploration import EpsilonGreedy as EpsilonGreedy
 from .acting.exploration import Exploration as Exploration
+from .acting.exploration import EzGreedy as EzGreedy
 from .config import AccelerationConfig as AccelerationConfig
 from .config import ActorConfig as ActorConfig
 from .config import LearnerConfig as LearnerConfig
@@ -11,6 +12,7 @@ from .config import NetworkConfig as NetworkConfig
 from .config import ReplayConfig as ReplayConfig
 from .data import Batch as Batch
 from .data import Steps as Steps
+from .defaults import PLAIN_DQN as PLAIN_DQN
 from .dqn_plus import DQNPlus as DQNPlus
 from .learning.learner import Learner as Learner
 from .networks.heads import CategoricalHead as CategoricalHead

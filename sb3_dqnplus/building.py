@@ -1,52 +1,36 @@
 """From a model's arguments to its settings, its policy and its buffer: all that depends on several arguments."""
 
 import inspect
-from itertools import starmap
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import machine
-from sb3_dqnplus.config import RULES, LearnerConfig, NetworkConfig, ReplayConfig, Settings, TrainingConfig, clean
+from sb3_dqnplus import defaults
+from sb3_dqnplus.config import RULES, NetworkConfig, Settings, TrainingConfig, clean
 from sb3_dqnplus.formats.pickles import MissingCodeError
-from sb3_dqnplus.networks.heads import head_factory
+from sb3_dqnplus.networks.heads import CategoricalHead, head_factory
 from sb3_dqnplus.networks.policies import DQNPlusPolicy
-from sb3_dqnplus.replay import adapter, stores
+from sb3_dqnplus.replay import adapter, room
 from sb3_dqnplus.spaces.actions import ActionCodec
-from sb3_dqnplus.spaces.observations import image_keys, split_space
+from sb3_dqnplus.vec_envs import masks
 
-BYTES_BESIDE_OBSERVATIONS = 18  # Of a transition's action, reward, endings and link.
 # The network of a policy that is not ours.
-SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False}
+SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False, "auto_scale": False}
 
 
 def completed(given: dict[str, Any]) -> Settings:
-    """Check the settings among a model's attributes, and fill in the defaults that depend on others."""
-    buffer_class, has_images = given["replay_buffer_class"], bool(image_keys(given["observation_space"]))
-    is_noisy, head = clean("noisy", given["noisy"]), head_factory(clean("head", given["head"]))
+    """Check the settings among a model's attributes, and fill in the defaults."""
+    head = head_factory(clean("head", given["head"]))
     head = getattr(head, "func", head)  # It may be a `partial`.
-    defaults = {
-        "learning_rate": 1e-4 if has_images else TrainingConfig.learning_rate,
-        "batch_size": 32 if has_images else TrainingConfig.batch_size,
-        "tau": LearnerConfig.tau if given["target_update_interval"] is None else 1.0,
-        "target_update_interval": LearnerConfig.target_update_interval,
-        "n_steps": given["replay_buffer_kwargs"].get(
-            "n_steps", ReplayConfig.n_steps if adapter.is_ours(buffer_class) else 1
-        ),
-        "prioritized": adapter.has_priorities(buffer_class),
-        "exploration_initial_eps": 0.0 if is_noisy else TrainingConfig.exploration_initial_eps,
-        "exploration_final_eps": 0.0 if is_noisy else TrainingConfig.exploration_final_eps,
-        "n_atoms": getattr(head, "default_n_atoms", 1),
-    }
-    settings = {name: clean(name, defaults.get(name) if given[name] is None else given[name]) for name in RULES}
-    if getattr(head, "needs_support", False):
+    left_out = defaults.for_model(given) | {"n_atoms": getattr(head, "default_n_atoms", 1)}
+    settings = {name: clean(name, left_out.get(name) if given[name] is None else given[name]) for name in RULES}
+    # A subclass may build on the support that it is given, so only our own head's can move.
+    if getattr(head, "needs_support", False) and not (head is CategoricalHead and settings["auto_scale"]):
         settings["support"] = settings["support"] or _widest_returns(settings["gamma"], settings["reward_clip"])
     for name in ("checkpoint_interval", "auto_resume"):
         if settings[name] and not settings["checkpoint_dir"]:
@@ -80,10 +64,14 @@ def make_buffer(model: Any, settings: Settings) -> ReplayBuffer:
         if model.env is None:
             raise ValueError("You must pass an environment when using `HerReplayBuffer`.")
         ours["env"] = model.env
-    if adapter.is_ours(buffer_class) and model.env is not None:  # A model that only plays never fills its buffer.
-        _require_room(settings.training.buffer_size, model.observation_space)
-    return buffer_class(
-        settings.training.buffer_size,
+    size, is_ours = settings.training.buffer_size, adapter.is_ours(buffer_class)
+    # A model that only plays never fills its buffer. SB3's own buffers warn of a size that was asked for.
+    if model.env is not None and (is_ours or model._buffer_size_is_default):
+        has_masks = settings.training.use_masking and masks.has_masks(model.env)
+        each = room.least_bytes(model.observation_space, ActionCodec(model.action_space).n_choices * has_masks, is_ours)
+        size = room.fitting_size(size, each, model._buffer_size_is_default)
+    buffer = buffer_class(
+        size,
         model.observation_space,
         model.action_space,
         device=model.device,
@@ -91,19 +79,12 @@ def make_buffer(model: Any, settings: Settings) -> ReplayBuffer:
         optimize_memory_usage=settings.training.optimize_memory_usage,
         **users | ours,
     )
+    if is_ours:
+        buffer.may_shrink = model._buffer_size_is_default
+    return buffer
 
 
-def _require_room(buffer_size: int, space: spaces.Space) -> None:
-    layouts: Any = [(get_obs_shape(part), part.dtype) for part in split_space(space).values()]
-    each = BYTES_BESIDE_OBSERVATIONS + sum(starmap(stores.least_bytes, layouts))
-    if buffer_size * each > (memory := machine.usable_memory()):
-        raise ValueError(
-            f"`buffer_size` must be at most {memory // each:,}, not {buffer_size:,}: a transition takes at least "
-            f"{each:,} bytes, and this process may use {memory / 1e9:.1f} GB. Only uint8 images are compressed."
-        )
-
-
-def make_policy(model: Any, config: NetworkConfig) -> DQNPolicy:
+def make_policy(model: Any, config: NetworkConfig, given: dict[str, Any]) -> DQNPolicy:
     """On the CPU, as in SB3."""
     kwargs, lr_schedule = model.policy_kwargs | _network_arguments(model, config), model.lr_schedule
     try:
@@ -112,19 +93,21 @@ def make_policy(model: Any, config: NetworkConfig) -> DQNPolicy:
         lr_schedule = ConstantSchedule(0.0)
     policy = model.policy_class(model.observation_space, model.action_space, lr_schedule, **kwargs)
     if isinstance(policy, DQNPlusPolicy) and not model.num_timesteps:  # A trained network stands as it is.
-        _require_design(policy)
+        _require_design(policy, config, given)
     return policy
 
 
-def _require_design(policy: DQNPlusPolicy) -> None:
+def _require_design(policy: DQNPlusPolicy, config: NetworkConfig, given: dict[str, Any]) -> None:
     """A `make_q_net` written for SB3 would drop our settings. A network that is not ours is dueling if it likes."""
     wanted = policy.design
     built = getattr(policy.q_net, "design", NetworkConfig(dueling=wanted.dueling))
     for name in SB3_NETWORK:
+        if given[name] is None and name in ("layer_norm", "auto_scale"):  # A mere default gives way.
+            vars(config)[name] = vars(wanted)[name] = getattr(built, name)
         if getattr(built, name) != getattr(wanted, name):
             raise ValueError(
                 f"{type(policy).__name__}.make_q_net ignores `{name}={getattr(wanted, name)!r}`. "
-                "It must build a QNetworkPlus, or a subclass of it, with `design=self.design`."
+                f"Build a QNetworkPlus or a subclass with `design=self.design`, or pass `{name}={SB3_NETWORK[name]!r}`."
             )
 
 

@@ -1,7 +1,8 @@
-"""Typed settings, grouped by the part that owns them. Each default and each check stands here, once.
+"""Typed settings, grouped by the part that owns them. Each check stands here, once.
 
 A part and its model hold the same config object, so a change through either is seen by both. The docstring of
-`DQNPlus` says what each setting means.
+`DQNPlus` says what each setting means. These defaults are a part's own, and `defaults.py` has those that a model
+works out from its env and its other arguments.
 """
 
 import math
@@ -98,6 +99,8 @@ class NetworkConfig(Config):
     noisy: bool = _setting(False, SWITCH)
     noisy_std: float = _setting(0.5, FINITE_POSITIVE)
     layer_norm: bool | str = _setting(False, SWITCH | choice("torch_activations"))
+    auto_scale: bool = _setting(False, SWITCH)
+    hidden_size: int = _setting(64, count(1))
 
     @override
     def update(self, **settings: Any) -> None:
@@ -115,8 +118,8 @@ class ActorConfig(Config):
     """How actions depart from the greedy ones."""
 
     exploration: Any = _setting(
-        "epsilon_greedy",
-        choice("epsilon_greedy", "boltzmann")
+        "ez_greedy",
+        choice("ez_greedy", "epsilon_greedy", "boltzmann")
         | code("an Exploration, its class", lambda value: callable(value) or hasattr(value, "choose")),
     )
 
@@ -126,6 +129,7 @@ class ReplayConfig(Config):
     """How transitions are sampled. Nothing stored depends on these, so they can change at any time."""
 
     n_steps: int = _setting(5, count(1))
+    cut_returns: bool = _setting(False, SWITCH)
     gamma: float = _setting(0.99, FRACTION)
     reward_clip: float | None = _setting(None, POSITIVE | switch("True or False", 1.0, None) | NONE)
     prioritized: bool | str | Callable[..., Any] = _setting(
@@ -146,8 +150,10 @@ class LossConfig(Config):
     extra_loss: Callable[..., Any] | None = _setting(None, NONE | code("a function"))
     munchausen: bool = _setting(False, SWITCH)
     munchausen_alpha: float = _setting(0.9, FRACTION)
-    munchausen_temperature: float = _setting(0.03, FINITE_POSITIVE)
-    munchausen_clip: float = _setting(-1.0, number("a finite number of at most 0", lambda clip: -math.inf < clip <= 0))
+    munchausen_temperature: float | None = _setting(None, FINITE_POSITIVE | NONE)
+    munchausen_clip: float | None = _setting(
+        None, number("a finite number of at most 0", lambda clip: -math.inf < clip <= 0) | NONE
+    )
     random_shift: int = _setting(0, count(0) | switch("True or False", 4, 0))
 
 
@@ -178,6 +184,7 @@ class TrainingConfig(Config):
     """The loop's own settings: its pace, its schedules and its checkpoints."""
 
     learning_rate: float | Schedule = _setting(1e-3, NON_NEGATIVE | code("a schedule"))
+    lr_cooldown: float = _setting(0.0, FRACTION)
     buffer_size: int = _setting(1_000_000, count(1))
     learning_starts: int = _setting(100, count(0))
     batch_size: int = _setting(128, count(1))
@@ -185,12 +192,14 @@ class TrainingConfig(Config):
         4, Rule("a whole number of at least 1, alone or paired with 'step' or 'episode'", _read_train_freq)
     )
     gradient_steps: int = _setting(1, count(-1))
+    replay_ratio: float | None = _setting(None, FINITE_POSITIVE | NONE)
     optimize_memory_usage: bool = _setting(False, SWITCH)
-    exploration_fraction: float = _setting(0.1, NON_NEGATIVE)
+    exploration_fraction: float = _setting(0.3, NON_NEGATIVE)
     exploration_initial_eps: float = _setting(1.0, FRACTION)
-    exploration_final_eps: float = _setting(0.05, FRACTION)
+    exploration_final_eps: float = _setting(0.01, FRACTION)
     exploration_steps: int | None = _setting(None, count(1) | NONE)
     exploration_schedule: Any = _setting(None, NONE | code("a schedule"))
+    explore_until_reward: bool = _setting(False, SWITCH)
     use_masking: bool = _setting(True, SWITCH)
     checkpoint_dir: str | os.PathLike | None = _setting(None, NONE | FOLDER)
     checkpoint_interval: int | None = _setting(None, count(1) | NONE)

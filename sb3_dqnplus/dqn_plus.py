@@ -3,8 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, override
@@ -20,11 +20,11 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import get_parameters_by_name, set_random_seed
+from stable_baselines3.common.utils import get_parameters_by_name, set_random_seed, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import building, generators
+from sb3_dqnplus import building, defaults, generators
 from sb3_dqnplus.acceleration.network import is_small
 from sb3_dqnplus.acceleration.threads import ThreadBudget
 from sb3_dqnplus.acting.actor import Actor
@@ -56,8 +56,6 @@ from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
 from sb3_dqnplus.vec_envs.endings import Stepper
 
-EPSILON_SETTINGS = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps", "exploration_steps")
-
 
 @with_settings_as_attributes
 class DQNPlus(DQN):
@@ -65,8 +63,8 @@ class DQNPlus(DQN):
 
     It learns the value Q(s, a) of each discrete action by regression on replayed transitions, towards
     `r_0 + gamma r_1 + ... + gamma^n Q_target(s_n, argmax_a Q(s_n, a))`. It takes all of SB3's `DQN` arguments, in the
-    same order. Settings are also attributes. Assigning one takes effect at once, except for those that build the
-    network or the buffer.
+    same order, and needs none tuned: `PLAIN_DQN` holds those that turn it back into SB3's. Settings are also
+    attributes. Assigning one takes effect at once, except for those that build the network or the buffer.
 
     ```
     model = DQNPlus("MlpPolicy", "CartPole-v1").learn(100_000)
@@ -79,30 +77,36 @@ class DQNPlus(DQN):
     Prioritized replay: Schaul et al. (2016), https://arxiv.org/abs/1511.05952
     Their combination with n-step returns, noise and C51: Hessel et al. (2018), https://arxiv.org/abs/1710.02298
     Quantile heads: Dabney et al. (2018), https://arxiv.org/abs/1710.10044 and https://arxiv.org/abs/1806.06923
+    Value scaling: van Hasselt et al. (2016), https://arxiv.org/abs/1602.07714
+    Held exploration: Dabney et al. (2021), https://arxiv.org/abs/2006.01782
     Munchausen targets: Vieillard et al. (2020), https://arxiv.org/abs/2007.14430
 
     :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for Dict observations, another
         of `policy_aliases`, or a class.
     :param env: An env with `Discrete` actions, a vector env of them, or a gymnasium id.
-    :param learning_rate: A number, or a function of the progress remaining, which falls from 1 to 0. By default 1e-3,
-        or 1e-4 if the observation holds an image.
-    :param buffer_size: How many transitions the replay buffer holds.
+    :param learning_rate: A number, or a function of the progress remaining, which falls from 1 to 0. By default
+        2e-3, or 5e-4 for an image network, and half of that without `layer_norm`. See also `lr_cooldown`.
+    :param buffer_size: How many transitions the replay buffer holds. By default a million, or as many fewer as fit
+        in a quarter of the memory.
     :param learning_starts: Transitions to gather, by random actions, before the first update.
-    :param batch_size: Transitions in each update. By default 128, or 32 if the observation holds an image.
-    :param tau: Share of the online network that each target update mixes in. By default 0.005, or 1 (a hard copy)
-        if `target_update_interval` is given.
+    :param batch_size: Transitions in each update. By default 128.
+    :param tau: Share of the online network that each target update mixes in. By default, what comes to 0.04 for each
+        gradient step at the `replay_ratio`, and 0.005 without one. If `target_update_interval` is given, it is 1: a
+        hard copy.
     :param gamma: The discount. Rewards count for about 1 / (1 - gamma) steps.
-    :param train_freq: Steps of the vector env between rounds of updates, or a pair such as `(1, "episode")`.
-    :param gradient_steps: Updates in each round, or -1 for one to each transition gathered.
+    :param train_freq: Steps of the vector env between rounds of updates, or a pair such as `(1, "episode")`. By
+        default it follows from `replay_ratio`, and without one is 4.
+    :param gradient_steps: Updates in each round, or -1 for one to each transition gathered. By default it follows from
+        `replay_ratio`, and without one is 1.
     :param replay_buffer_class: By default `ReplayBufferPlus`. Any SB3 buffer works, such as `HerReplayBuffer`.
     :param replay_buffer_kwargs: Further arguments for that class.
     :param optimize_memory_usage: For SB3's buffers. It has no effect on ours, which is smaller already.
     :param n_steps: Rewards to sum before bootstrapping. More spread a reward sooner, but also count those of
-        exploratory actions. By default 5, or 1 with a buffer class that is not ours.
+        exploratory actions. By default up to 5 (see `cut_returns`), or 1 with a buffer class that is not ours.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
-    :param exploration_fraction: Share of the run over which the exploration rate falls.
+    :param exploration_fraction: Share of the run over which the exploration rate falls. By default 0.3.
     :param exploration_initial_eps: The first exploration rate. By default 1, or 0 if `noisy`.
-    :param exploration_final_eps: The last exploration rate. By default 0.05, or 0 if `noisy`.
+    :param exploration_final_eps: The last exploration rate. By default 0.01, or 0 if `noisy`.
     :param max_grad_norm: A longer gradient is scaled down to this length.
     :param stats_window_size: Episodes over which logged scores are averaged.
     :param tensorboard_log: A folder for TensorBoard's files.
@@ -111,14 +115,27 @@ class DQNPlus(DQN):
     :param seed: Makes the run repeatable.
     :param device: "auto" is a GPU if there is one, except for a small MLP, which is faster on the CPU.
     :param _init_setup_model: Whether to build the networks now. `load` builds them later.
+    :param auto_scale: Fit the scales of observations and values inside the network, so that the env's units do not
+        matter. On by default, unless the policy builds a network of its own.
+    :param replay_ratio: Gradient steps for each transition gathered, however many envs there are. By default 1/4, or
+        1/16 for an image network, unless `train_freq` or `gradient_steps` is given.
+    :param lr_cooldown: Share of each call of `learn`, at its end, over which the learning rate falls to 0. By
+        default 1, or 0 if `learning_rate` is given.
+    :param cut_returns: End an n-step return before an action that the network now holds to be clearly worse than the
+        best. On by default, unless `n_steps` is given.
+    :param explore_until_reward: Keep the exploration rate at 1 / sqrt(1 + rewards so far that were not 0) or above. On
+        by default, unless `noisy`, or an argument that shapes the rate is given.
+    :param hidden_size: Width of the two hidden layers, if `policy_kwargs` has no `net_arch`. By default 128, or 64
+        with an extractor or a network of your own.
     :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
         of one noisy estimate would overestimate.
     :param dueling: Compute Q as V + A - mean(A), so that a state's value is learned from every action.
     :param prioritized: Replay transitions with large errors more often: True or "proportional", "rank", "greedy",
-        False, or a `Sampler` class. By default True, if the buffer has priorities.
-    :param per_alpha: How strongly priorities shape the draws; 0 is uniform.
-    :param per_beta: First exponent of the importance weights, which undo that bias. It rises to 1 over the run.
-    :param per_eps: Added to each priority, so that every transition can be drawn.
+        False, or a `Sampler` class. By default False, unless a `per_` argument is given, or a buffer class that is
+        not ours has priorities.
+    :param per_alpha: How strongly priorities shape the draws; 0 is uniform. By default 0.6.
+    :param per_beta: First exponent of the importance weights, which undo that bias; by default 0.4. It rises to 1.
+    :param per_eps: Added to each priority, so that every transition can be drawn. By default 1e-6.
     :param greedy_fraction: Share of each "greedy" batch that goes to the largest TD errors.
     :param loss: Of the scalar head: "mse", "huber" as in SB3, or a function of (B, 1) `(q_values, targets)` that
         returns a loss for each transition.
@@ -127,9 +144,10 @@ class DQNPlus(DQN):
     :param head: "scalar"; one that learns the distribution of returns: "categorical", "quantile" or "implicit"; or a
         `Head` class.
     :param n_atoms: How many returns describe a distribution. By default 51, 200 and 32 for those three heads.
-    :param support: The lowest and highest return of the categorical head. By default, what rewards within
-        `reward_clip`, or else within 1, can add up to.
-    :param exploration: "epsilon_greedy", "boltzmann", or an `Exploration` or its class.
+    :param support: The lowest and highest return of the categorical head. By default it fits itself, or without
+        `auto_scale` is what rewards within `reward_clip`, or else within 1, can add up to.
+    :param exploration: "ez_greedy", which holds each random action for a while; "epsilon_greedy"; "boltzmann"; or
+        an `Exploration` or its class.
     :param exploration_steps: Environment steps over which the rate falls, in place of `exploration_fraction`.
     :param exploration_schedule: The rate as a function of the progress remaining, in place of the straight line. The
         progress is through `exploration_steps` if that is given, and otherwise through the run.
@@ -137,9 +155,11 @@ class DQNPlus(DQN):
     :param noisy_std: The noise's initial scale.
     :param munchausen: Add the policy's scaled log-probability of each action to its reward, and bootstrap softly.
     :param munchausen_alpha: The weight of that bonus.
-    :param munchausen_temperature: Of the softmax policy.
-    :param munchausen_clip: The least that the bonus can be before it is weighted.
-    :param layer_norm: Normalize each hidden layer before its activation.
+    :param munchausen_temperature: Of the softmax policy. By default it fits itself, or without `auto_scale` is 0.03.
+    :param munchausen_clip: The least that the bonus can be before it is weighted. By default -1, or it fits
+        itself if the temperature does.
+    :param layer_norm: Normalize each hidden layer before its activation. On by default, except with an extractor or
+        a network of your own.
     :param random_shift: Shift sampled images by up to this many pixels. True is 4.
     :param use_masking: Obey the env's `action_masks()`, if it has that method.
     :param checkpoint_dir: A folder for the whole run: its checkpoint, settings, logs, evaluations and best model.
@@ -166,6 +186,7 @@ class DQNPlus(DQN):
     _settings: Settings = None  # type: ignore[assignment]  # Until the model is set up.
     _masks: np.ndarray | None = None  # Of the training envs, now.
     _stepper: Stepper | None = None
+    _is_learning = False
     _is_collecting = False
     _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
     _run: Run | None = None
@@ -182,19 +203,19 @@ class DQNPlus(DQN):
         policy: str | type[DQNPolicy],
         env: GymEnv | str,
         learning_rate: float | Schedule | None = None,
-        buffer_size: int = TrainingConfig.buffer_size,
+        buffer_size: int | None = None,
         learning_starts: int = TrainingConfig.learning_starts,
         batch_size: int | None = None,
         tau: float | None = None,
         gamma: float = ReplayConfig.gamma,
-        train_freq: int | tuple[int, str] = TrainingConfig.train_freq,
-        gradient_steps: int = TrainingConfig.gradient_steps,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = TrainingConfig.optimize_memory_usage,
         n_steps: int | None = None,
         target_update_interval: int | None = None,
-        exploration_fraction: float = TrainingConfig.exploration_fraction,
+        exploration_fraction: float | None = None,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
         max_grad_norm: float = LearnerConfig.max_grad_norm,
@@ -206,12 +227,18 @@ class DQNPlus(DQN):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        auto_scale: bool | None = None,
+        replay_ratio: float | None = None,
+        lr_cooldown: float | None = None,
+        cut_returns: bool | None = None,
+        explore_until_reward: bool | None = None,
+        hidden_size: int | None = None,
         double_q: bool = LearnerConfig.double_q,
         dueling: bool = NetworkConfig.dueling,
         prioritized: bool | str | Callable[..., Any] | None = None,
-        per_alpha: float = ReplayConfig.per_alpha,
-        per_beta: float = ReplayConfig.per_beta,
-        per_eps: float = ReplayConfig.per_eps,
+        per_alpha: float | None = None,
+        per_beta: float | None = None,
+        per_eps: float | None = None,
         greedy_fraction: float = ReplayConfig.greedy_fraction,
         loss: str | Callable[..., th.Tensor] = LearnerConfig.loss,
         extra_loss: str | Callable[..., th.Tensor] | None = None,
@@ -226,9 +253,9 @@ class DQNPlus(DQN):
         noisy_std: float = NetworkConfig.noisy_std,
         munchausen: bool = LearnerConfig.munchausen,
         munchausen_alpha: float = LearnerConfig.munchausen_alpha,
-        munchausen_temperature: float = LearnerConfig.munchausen_temperature,
-        munchausen_clip: float = LearnerConfig.munchausen_clip,
-        layer_norm: bool | str = NetworkConfig.layer_norm,
+        munchausen_temperature: float | None = None,
+        munchausen_clip: float | None = None,
+        layer_norm: bool | str | None = None,
         random_shift: bool | int = LearnerConfig.random_shift,
         use_masking: bool = TrainingConfig.use_masking,
         checkpoint_dir: str | os.PathLike | None = None,
@@ -240,6 +267,7 @@ class DQNPlus(DQN):
         n_threads: int | None = None,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in RULES}
+        defaults.require_one_pace(settings)
         super().__init__(
             policy,
             env,
@@ -254,6 +282,7 @@ class DQNPlus(DQN):
         )
         vars(self).update(settings)
         self._tau_is_default, self._device_is_auto = tau is None, device == "auto"
+        self._buffer_size_is_default = buffer_size is None
         self._progress = Progress()
         self._logger = Logger(None, [])  # For `train` without `learn`, which sets up the real one.
         if _init_setup_model:
@@ -273,9 +302,8 @@ class DQNPlus(DQN):
         """Check and derive here, not in the constructor: `load` writes its overrides straight into the attributes."""
         self.replay_buffer_class = self.replay_buffer_class or ReplayBufferPlus
         self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
-        self._settings = settings = building.completed(
-            vars(self) | (self._settings.by_name() if self._settings else {})
-        )
+        given = vars(self) | (self._settings.by_name() if self._settings else {})
+        self._settings = settings = building.completed(given)
         vars(self).update(settings.by_name())
         if run := self._current_run():
             with run.folder.locked():
@@ -289,7 +317,7 @@ class DQNPlus(DQN):
         if self.replay_buffer is None:
             self.replay_buffer = building.make_buffer(self, settings)
         self._adapter = adapter.Replay(self.replay_buffer, settings.replay)
-        policy = building.make_policy(self, settings.network)
+        policy = building.make_policy(self, settings.network, given)
         if self._device_is_auto and settings.acceleration.uses("device") and self.device.type != "cpu":
             self._prefer_cpu_if_small(policy)
         self._wired_policy = self.policy = policy.to(self.device)
@@ -351,9 +379,15 @@ class DQNPlus(DQN):
             self._replay  # noqa: B018  (A new buffer's own choices come first, so that this one overrides them.)
         previous = getattr(config, name)
         config.update(**{name: value})
+        for other, off in defaults.OVERRULED.get(name, {}).items():
+            setattr(self, other, off)
+        if name == "tau":
+            self._tau_is_default = False
+        if name == "replay_ratio" and self._tau_is_default and self.tau < 1:
+            self._settings.learner.tau = defaults.tau_for(self.replay_ratio)
         if name == "learning_rate":
             self._setup_lr_schedule()
-        if name in EPSILON_SETTINGS:
+        if name in defaults.EPSILON_SETTINGS:
             self._default_schedule = building.epsilon_schedule(self._settings.training)
         if name in ("exploration_initial_eps", "per_beta") and getattr(config, name) != previous:
             getattr(self._progress, models.FIRST_VALUES[name]).restart(self.num_timesteps)
@@ -483,9 +517,33 @@ class DQNPlus(DQN):
             for each in callbacks.evaluators(callback):
                 stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
             callback.on_training_start(locals(), globals())
-            loop.run(self, total_timesteps, callback, log_interval, run)
+            with self._cooling_down():
+                loop.run(self, total_timesteps, callback, log_interval, run)
             callback.on_training_end()
         return self
+
+    @contextmanager
+    def _cooling_down(self) -> Iterator[None]:
+        """Updates outside `learn` have no end to cool down for, so they get the whole rate."""
+        self._is_learning = True
+        try:
+            yield
+        finally:
+            self._is_learning = False
+            if self.lr_cooldown:
+                update_learning_rate(self.learner.policy.optimizer, self.lr_schedule(self._current_progress_remaining))
+
+    @override
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        remaining, given = self._current_progress_remaining, self.learning_rate
+        rate = self.lr_schedule(remaining)
+        # If the two differ, the user has replaced `lr_schedule`.
+        if self._is_learning and self.lr_cooldown and rate == (given(remaining) if callable(given) else given):
+            rollout_start = self.num_timesteps - self.train_freq.frequency * self.n_envs
+            rate *= self._progress.cooling(self.lr_cooldown, rollout_start, self._total_timesteps)
+        self.logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
 
     def _seed_loaded_model(self) -> None:
         """What SB3 does in `load`, put off until now so that loading cannot disturb another model's run."""
@@ -521,6 +579,8 @@ class DQNPlus(DQN):
         if reset_num_timesteps:
             progress.n_earlier_steps += self.num_timesteps
             progress.rollout_steps = progress.rollout_episodes = 0
+        if reset_num_timesteps or self.num_timesteps + total_timesteps != self._total_timesteps:  # Not a resumed call.
+            progress.call_start = 0 if reset_num_timesteps else self.num_timesteps
         for annealing in (progress.epsilon, progress.beta):
             annealing.plan(self.num_timesteps, total_timesteps, reset_num_timesteps)
         # SB3's off-policy step would mark our newest row as a true ending, under `optimize_memory_usage`.
@@ -570,6 +630,8 @@ class DQNPlus(DQN):
         rate = self.exploration_schedule(1 - share)
         if rate is None or not 0 <= rate < math.inf:
             raise ValueError(f"`exploration_schedule` must return a finite number of at least 0, not {rate!r}.")
+        if self._settings.training.explore_until_reward:
+            rate = max(rate, self._progress.least_exploration())
         self.exploration_rate = rate
 
     @property
@@ -580,6 +642,7 @@ class DQNPlus(DQN):
     @exploration_schedule.setter
     def exploration_schedule(self, schedule: Schedule | None) -> None:
         self._settings.training.exploration_schedule = schedule
+        self.explore_until_reward &= schedule is None
 
     @property
     def beta(self) -> float:
@@ -602,10 +665,13 @@ class DQNPlus(DQN):
         means: dict[str, float] = {}
         for _ in range(gradient_steps):
             self._threads.adjust()
-            batch = replay.sample(batch_size, scaler, beta)
-            metrics, priorities = learner.step(batch)
+            batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
+            if not self._progress.n_rewards and batch.rewards.any():
+                self._progress.has_other_rewards = True
+            metrics, priorities, are_off_policy = learner.step(batch)
             self._n_updates += 1
             replay.update_priorities(batch, priorities, self._current_progress_remaining)
+            replay.mark_off_policy(batch, are_off_policy)
             for name, value in metrics.items():
                 means[name] = means.get(name, 0.0) + value / gradient_steps
 
@@ -635,7 +701,7 @@ class DQNPlus(DQN):
         rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
         of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding"]
-        passing = ["_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run"]
+        passing = ["_is_learning", "_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
     @classmethod

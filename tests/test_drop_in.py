@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dqnplus import DQNPlus
+from sb3_dqnplus import PLAIN_DQN, DQNPlus
 from tests.toys import Counter, Rota, everything, flat, small_model, stop_at
 
 
@@ -81,7 +81,7 @@ BareVecEnv.__abstractmethods__ = frozenset()
 
 
 def test_a_vector_env_with_no_attributes_trains_and_resumes(tmp_path):
-    small_model(BareVecEnv(), checkpoint_dir=tmp_path).learn(80, stop_at(40))
+    small_model(BareVecEnv(), train_freq=4, checkpoint_dir=tmp_path).learn(80, stop_at(40))
     with pytest.warns(UserWarning, match="open episodes end"):
         assert DQNPlus.resume(tmp_path, BareVecEnv())._n_updates == 8
 
@@ -138,10 +138,10 @@ def test_a_zip_of_qr_dqn_is_told_the_way_out(tmp_path):
 def test_sb3s_parameters_fit_only_without_dueling():
     theirs, dueling, plain = (
         small_model(Counter(), algorithm=DQN, seed=1),
-        *(small_model(Counter(), dueling=is_on) for is_on in (True, False)),
+        *(small_model(Counter(), **PLAIN_DQN | {"dueling": is_on}) for is_on in (True, False)),
     )
     before = dueling.q_values([2.0])
-    with pytest.raises(ValueError, match="`dueling=False`"):
+    with pytest.raises(ValueError, match="`PLAIN_DQN`"):
         dueling.set_parameters(theirs.get_parameters())
     np.testing.assert_array_equal(dueling.q_values([2.0]), before)
     plain.set_parameters(theirs.get_parameters())

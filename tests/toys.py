@@ -14,13 +14,18 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from sb3_dqnplus.runs.run import Run
 
-ALL_OFF = {
-    "double_q": False,
-    "dueling": False,
-    "n_steps": 1,
-    "prioritized": False,
-    "loss": "huber",
-    "target_update_interval": 10_000,
+# What the changelog gives for the defaults before 0.5.0.
+OLD_DEFAULTS = {
+    "auto_scale": False,
+    "layer_norm": False,
+    "hidden_size": 64,
+    "learning_rate": 1e-3,
+    "train_freq": 4,
+    "n_steps": 5,
+    "prioritized": True,
+    "exploration": "epsilon_greedy",
+    "exploration_fraction": 0.1,
+    "exploration_final_eps": 0.05,
 }
 HEADS = ["scalar", "categorical", "quantile", "implicit"]
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)

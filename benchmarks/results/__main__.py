@@ -8,8 +8,6 @@ from sb3_dqnplus.report import style
 
 CURVES = {
     "atari": "Training score",
-    "tuned": "Training score",
-    "switches": "Training score",
     "overestimation": "Learned minus exact value",
 }
 

@@ -58,6 +58,7 @@ def updates_needed(size: int, prioritized: bool | str, seed: int) -> int:
     transitions, truth = every_transition(env), env.true_values()
     linear = {"net_arch": [], "optimizer_class": th.optim.SGD}
     plain = {"double_q": False, "dueling": False, "n_steps": 1, "loss": "mse", "gamma": env.gamma, "seed": seed}
+    plain["auto_scale"] = False
     model = DQNPlus(
         "MlpPolicy", env, 1 / 8, len(transitions), policy_kwargs=linear, prioritized=prioritized, per_alpha=1, **plain
     )

@@ -13,10 +13,13 @@ N_STEPS, STEPS_BETWEEN_LOOKS, GAMMA = 100_000, 1_000, 0.99
 N_ACTIONS = (4, 16)
 TARGETS = {"Plain": False, "Double": True}
 # Play is random, so both contenders learn from the same transitions in the same batches.
-RANDOM_PLAY = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False}
+RANDOM_PLAY = {"exploration_final_eps": 1, "exploration": "epsilon_greedy", "n_steps": 1, "prioritized": False}
 LEARNER = {
     "gamma": GAMMA,
     "dueling": False,
+    "auto_scale": False,  # It would bound the values, and so hide the effect.
+    "layer_norm": False,
+    "hidden_size": 64,
     "loss": "mse",
     "learning_rate": 1e-3,
     "batch_size": 32,

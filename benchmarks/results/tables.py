@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from benchmarks.results import data, speeds
+from benchmarks.suite import tables as suite
 
 type Rows = Iterator[Iterable[str]]
 
@@ -32,14 +33,6 @@ def scores(study: str) -> Rows:
         steps = f"{round(runs.steps.median(), -3):,.0f}"
         each = " / ".join(map(shown, runs.score))
         yield f"`{task}`", contender, steps, _time(runs.seconds), shown(runs.score.median()), each
-
-
-def switches() -> Rows:
-    yield "Task", "Switches", "Final score", "Mean score while training", "Time"
-    for (task, contender), runs in data.read("switches").groupby(["task", "contender"]):
-        digits = int(task.startswith("MinAtar"))
-        training = data.curves(runs).mean(axis=1)
-        yield f"`{task}`", contender, _mean(runs.score, digits), _mean(training, digits), _time(runs.seconds)
 
 
 def cliffwalk() -> Rows:
@@ -69,7 +62,7 @@ def masks() -> Rows:
 
 
 def markdown(name: str) -> str:
-    special = {table.__name__: table for table in (switches, cliffwalk, overestimation, masks)}
+    special = {table.__name__: table for table in (cliffwalk, overestimation, masks, *suite.TABLES)}
     if name in speeds.UNITS:
         return data.markdown(speeds.rows(name))
     return data.markdown(special[name]() if name in special else scores(name))

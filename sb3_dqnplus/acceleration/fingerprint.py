@@ -13,13 +13,14 @@ from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCN
 from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_dqnplus.networks.layers import NoisyLinear
 from sb3_dqnplus.networks.q_network import QNetworkPlus
+from sb3_dqnplus.networks.scaling import Standardizer, ValueScale
 
 RANDOM_MODULES = frozenset({NoisyLinear, ImplicitHead})
 # Each does the same operations whatever it is given, in any mode, row by row, and leaves its input alone.
 PLAIN_MODULES = frozenset(
     {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
     | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
-    | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm}
+    | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm, Standardizer, ValueScale}
     | RANDOM_MODULES
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )

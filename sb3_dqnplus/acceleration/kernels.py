@@ -5,7 +5,7 @@ Any operation can be repeated through torch. The common ones go through NumPy, w
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,64 @@ def _mse_backward(
     ]
 
 
+def _clamp(out: np.ndarray, values: np.ndarray, low: Any = None, high: Any = None) -> Calls | None:
+    if low is None or high is None:
+        return None
+    return [_call(np.maximum, out, values, low), _call(np.minimum, out, out, high)]
+
+
+def _layer_norm(
+    outputs: tuple[np.ndarray, ...], values: np.ndarray, _: Any, weight: Any, bias: Any, epsilon: float
+) -> Calls | None:
+    if values.ndim != 2 or weight is None or bias is None or weight.ndim != 1:
+        return None
+    out, mean, inverse_std = outputs
+    share, epsilons, exponent = (np.array(value, out.dtype) for value in (1 / len(weight), epsilon, -0.5))
+    return [
+        *_mm(mean, values, np.full((len(weight), 1), share)),
+        _call(np.subtract, out, values, mean),
+        partial(np.vecdot, out, out, inverse_std[:, 0]),
+        _call(np.multiply, inverse_std, inverse_std, share),
+        _call(np.add, inverse_std, inverse_std, epsilons),
+        _call(np.power, inverse_std, inverse_std, exponent),
+        _call(np.multiply, out, out, inverse_std),
+        _call(np.multiply, out, out, weight),
+        _call(np.add, out, out, bias),
+    ]
+
+
+def _layer_norm_backward(
+    outputs: tuple[Any, ...], gradient: np.ndarray, values: np.ndarray, *saved: Any
+) -> Calls | None:
+    _, mean, inverse_std, weight, _, are_wanted = saved
+    if values.ndim != 2 or not all(are_wanted) or weight.ndim != 1:
+        return None
+    out, of_weight, of_bias = outputs
+    normalized, slope, offset, shares = map(np.empty_like, (values, mean, mean, weight[:, None]))
+    return [
+        _call(np.divide, shares, weight[:, None], np.array(len(weight), weight.dtype)),
+        _call(np.subtract, normalized, values, mean),
+        _call(np.multiply, normalized, normalized, inverse_std),
+        _call(np.multiply, out, gradient, normalized),
+        *_sum(of_weight, out, [0]),
+        *_sum(of_bias, gradient, [0]),
+        # Normalizing discards a row's slope along itself and its mean, so its gradient has neither.
+        *_mm(slope, out, shares),
+        *_mm(offset, gradient, shares),
+        _call(np.multiply, normalized, normalized, slope),
+        _call(np.multiply, out, gradient, weight),
+        _call(np.subtract, out, out, normalized),
+        _call(np.subtract, out, out, offset),
+        _call(np.multiply, out, out, inverse_std),
+    ]
+
+
+@lru_cache(16)
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """NumPy compares with an array faster than with a number. Sharing one keeps it in the processor's cache."""
+    return np.zeros(shape, dtype)
+
+
 def _cat(out: np.ndarray, parts: list[np.ndarray], axis: int = 0) -> Calls:
     return [partial(np.concatenate, parts, axis, out)]
 
@@ -145,16 +203,20 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.abs.default: _elementwise(np.absolute),
     aten.add.Tensor: _elementwise(np.add),
     aten.div.Scalar: _elementwise(np.divide),
+    aten.div.Tensor: _elementwise(np.divide),
+    aten.clamp.Tensor: _clamp,
     aten.mul.Tensor: _elementwise(np.multiply),
     aten.neg.default: _elementwise(np.negative),
     aten.sqrt.default: _elementwise(np.sqrt),
     aten.sub.Tensor: _elementwise(np.subtract),
     aten.rsub.Scalar: lambda out, values, minuend: [partial(np.subtract, minuend, values, out)],
-    aten.relu.default: lambda out, values: [partial(np.maximum, values, np.zeros_like(values), out=out)],
+    aten.relu.default: lambda out, values: [partial(np.maximum, values, _zeros(values.shape, values.dtype), out=out)],
     aten.threshold_backward.default: lambda out, gradient, values, threshold: [
         partial(np.greater, values, np.array(threshold, values.dtype), out),
         partial(np.multiply, out, gradient, out),
     ],
+    aten.native_layer_norm.default: _layer_norm,
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
     aten.mm.default: _mm,
     aten.addmm.default: lambda out, bias, left, right: [*_mm(out, left, right), _call(np.add, out, out, bias)],
     aten.sum.dim_IntList: _sum,

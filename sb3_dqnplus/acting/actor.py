@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import generators
-from sb3_dqnplus.acting.exploration import Decision, EpsilonGreedy, Exploration, make_exploration
+from sb3_dqnplus.acting.exploration import Decision, EpsilonGreedy, Exploration, EzGreedy, make_exploration
 from sb3_dqnplus.acting.q_function import QFunction, Rows
 from sb3_dqnplus.config import AccelerationConfig, ActorConfig
 from sb3_dqnplus.networks.layers import noise_on
@@ -133,7 +133,7 @@ class Actor:
 
     def _explore(self, exploration: Exploration, decision: Decision, rng: np.random.Generator) -> np.ndarray:
         choices = exploration.choose(decision, rng)
-        if type(exploration) is EpsilonGreedy:
+        if type(exploration) in (EzGreedy, EpsilonGreedy):
             return choices
         choices = np.array(choices)  # It may keep the array that it returns.
         is_well_formed = choices.shape == (decision.size,) and choices.dtype.kind in "iu"

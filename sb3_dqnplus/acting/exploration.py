@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, override
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from sb3_dqnplus.arguments import NON_NEGATIVE, NONE, clean, require_instance
-from sb3_dqnplus.spaces.observations import Observations
+from sb3_dqnplus.spaces.observations import Observations, split
+
+ZIPF_EXPONENT = 2
+LONGEST_HOLD = 100
 
 
 @dataclass(slots=True)
@@ -62,6 +66,58 @@ class EpsilonGreedy(Exploration):
         return choices
 
 
+# A choice, the steps that are left of it, and a digest of the observation that it was last made at. Saved as it is.
+type Hold = tuple[int, int, int]
+
+
+class EzGreedy(EpsilonGreedy):
+    """Holds each random action for a Zipf-distributed number of steps (Dabney et al., 2021), and so gets further.
+
+    A hold ends early once its action changes nothing. The exploration rate is still the share of steps that explore.
+    """
+
+    def __init__(self) -> None:
+        self._holds: dict[int, Hold] = {}  # By env.
+        self._n_holds = self._n_steps_held = 1
+
+    @override
+    def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
+        if not decision.is_training:  # Nothing says that one call of `predict` follows on from another.
+            return super().choose(decision, rng)
+        rate, mean_length = decision.exploration_rate, self._n_steps_held / self._n_holds
+        holds = self._continued(decision) if self._holds else {}
+        probability = rate / (rate + (1 - rate) * mean_length) if rate < 1 else 1.0
+        starts = [
+            draw < probability and env not in holds for env, draw in enumerate(rng.random(decision.size).tolist())
+        ]
+        if any(starts):
+            where = np.array(starts)
+            for env, choice in zip(
+                where.nonzero()[0].tolist(), decision.random_choices(rng, where).tolist(), strict=True
+            ):
+                holds[env] = choice, min(rng.zipf(ZIPF_EXPONENT), LONGEST_HOLD) - 1, _digest(decision, env)
+                self._n_holds += 1
+        choices = decision.greedy_choices() if len(holds) < decision.size else np.zeros(decision.size, np.int64)
+        for env, (choice, *_) in holds.items():
+            choices[env] = choice
+        self._holds, self._n_steps_held = holds, self._n_steps_held + len(holds)
+        return choices
+
+    def _continued(self, decision: Decision) -> dict[int, Hold]:
+        holds, starts, masks = {}, decision.episode_starts, decision.masks
+        for env, (choice, n_left, digest) in self._holds.items():
+            is_open = (
+                n_left and decision.exploration_rate and env < decision.size and (starts is None or not starts[env])
+            )
+            if is_open and (masks is None or masks[env, choice]) and (now := _digest(decision, env)) != digest:
+                holds[env] = choice, n_left - 1, now
+        return holds
+
+
+def _digest(decision: Decision, env: int) -> int:
+    return xxh3_64_intdigest(b"".join(part[env].tobytes() for part in split(decision.observations).values()))
+
+
 class Boltzmann(Exploration):
     """Draws each legal action with probability softmax(Q / temperature).
 
@@ -79,7 +135,7 @@ class Boltzmann(Exploration):
         return (q_values + temperature * rng.gumbel(size=q_values.shape)).argmax(axis=1)
 
 
-EXPLORATIONS = {"epsilon_greedy": EpsilonGreedy, "boltzmann": Boltzmann}
+EXPLORATIONS = {"ez_greedy": EzGreedy, "epsilon_greedy": EpsilonGreedy, "boltzmann": Boltzmann}
 
 
 def make_exploration(exploration: Any) -> Exploration:

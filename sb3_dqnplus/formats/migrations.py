@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 4, 4, 3
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 5, 5, 3
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -22,6 +22,17 @@ REPLAY_SETTINGS = (
     "per_eps",
     "greedy_fraction",
 )
+# What a model did before it had these settings.
+BEFORE_FORMAT_5 = {
+    "auto_scale": False,
+    "layer_norm": False,
+    "hidden_size": 64,
+    "cut_returns": False,
+    "exploration": "epsilon_greedy",
+    "explore_until_reward": False,
+    "lr_cooldown": 0.0,
+    "replay_ratio": None,
+}
 
 
 def model_version(attributes: dict[str, Any]) -> int:
@@ -44,6 +55,8 @@ def upgraded_model(attributes: dict[str, Any]) -> dict[str, Any]:
             attributes["layer_norm"] = "torch_activations"
     if version < 4 and (scaling := attributes.get("_saved_scaling")):
         attributes["_saved_scaling"] = scaling | {"norm_obs": True, "norm_reward": False}
+    if version < 5:
+        attributes = BEFORE_FORMAT_5 | {"_buffer_size_is_default": attributes.get("buffer_size") == 10**6} | attributes
     return attributes | {"format_version": MODEL_VERSION}
 
 
@@ -81,6 +94,10 @@ def upgraded_buffer(saved: dict[str, Any]) -> dict[str, Any]:
         for store in (*saved["state"]["stores"].values(), saved["state"]["illegal"]):
             if store and "arrays" in store:
                 store["chunks"] = [(side, 0, values) for side, values in enumerate(store.pop("arrays"))]
+    if version < 5:
+        saved["settings"]["cut_returns"] = False
+        sizes = np.sort(np.abs(saved["state"]["columns"]["rewards"]), axis=None)
+        saved["state"]["largest_rewards"] = tuple([0.0, 0.0, 0.0, *sizes[-3:].tolist()][-3:])
     return saved
 
 

@@ -18,18 +18,26 @@ from sb3_dqnplus.acceleration.update import FastUpdate
 from sb3_dqnplus.config import AccelerationConfig, LearnerConfig, LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.loss import TDLoss
+from sb3_dqnplus.learning.scaling import Scaler
 from sb3_dqnplus.learning.support_watch import SupportWatch
 from sb3_dqnplus.networks.layers import noise_on
 from sb3_dqnplus.networks.prediction import head_of
+from sb3_dqnplus.networks.scaling import value_scale_of
 
 _loss_settings = attrgetter(*(each.name for each in fields(LossConfig)))
+# A smaller gap to the best action may be only noise. It is a share of the batch's mean TD error.
+SMALLEST_CLEAR_GAP = 1.0
 
 
 class UpdateResult(NamedTuple):
-    """Means over the batch, by the names that they are logged under, and (B,) new priorities."""
+    """Means over the batch, by the names that they are logged under, and (B,) results for its transitions.
+
+    `are_off_policy` marks the actions that the network now holds to be clearly worse than the best.
+    """
 
     metrics: dict[str, float]
     priorities: np.ndarray
+    are_off_policy: np.ndarray
 
 
 class Learner:
@@ -51,6 +59,7 @@ class Learner:
         self.steps_since_target_update = 0
         self._support_watch = SupportWatch()
         self._fast: FastUpdate | None = None
+        self._scaler: Scaler | None = None
         TDLoss(policy, self.config)  # Settings that do not suit the policy are refused now.
 
     def fast_update(self) -> FastUpdate:
@@ -60,11 +69,14 @@ class Learner:
             is_ours = isinstance(config.loss, str) and config.extra_loss is None
             loss = TDLoss(self.policy, config)
             self._fast = FastUpdate(self.policy, self.acceleration, key, loss, is_ours)
+            self._scaler = Scaler(self.policy) if value_scale_of(self.policy.q_net) else None
         return self._fast
 
     def step(self, batch: Batch) -> UpdateResult:
         """Make one gradient step. A gradient that is not finite raises an error before it reaches the weights."""
-        fast = self.fast_update()
+        fast, scaler = self.fast_update(), self._scaler
+        if scaler:
+            scaler.before_update(batch)
         with self._own_randomness() if fast.may_be_random or self.config.random_shift else nullcontext():
             names, on_device, gradients = fast.run(partial(self._differentiate, fast), batch)
 
@@ -82,9 +94,12 @@ class Learner:
             if weight.grad is not gradient:  # A tape's are in place from its last run, unless a user cleared them.
                 weight.grad = gradient
         fast.step_optimizer(self.policy.optimizer)
+        priorities, targets, gaps = summary[1 + len(names) :].reshape(3, -1)
+        if scaler:
+            scaler.after_update(targets)
         if "cut_off" in metrics:
             self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))
-        return UpdateResult(metrics, summary[1 + len(names) :].copy())
+        return UpdateResult(metrics, priorities.copy(), gaps > SMALLEST_CLEAR_GAP * metrics["td_error"])
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -96,15 +111,15 @@ class Learner:
         self.policy.optimizer.zero_grad()
         for weight in fast.online.weights:  # The optimizer may hold only some of them.
             weight.grad = None
-        means, priorities = fast.loss(batch)
-        means["loss"].backward()
+        objective, means, *each_transition = fast.loss(batch)
+        objective.backward()
 
         gradients = [weight.grad for weight in fast.online.weights]
         # Unlike torch's norms, a dot product uses every thread.
         flat = [gradient.reshape(-1) for gradient in gradients if gradient is not None]
         norm = th.stack([values.dot(values) for values in flat]).sum().sqrt()
         summary = th.stack([norm, *(mean.detach() for mean in means.values())])
-        return list(means), th.cat([summary, priorities.detach().reshape(-1)]), gradients
+        return list(means), th.cat([summary, *each_transition]), gradients
 
     def update_target(self, n_steps: int = 0) -> None:
         """Count `n_steps` more steps, and make the Polyak updates that are due, all in one pass."""
@@ -114,8 +129,8 @@ class Learner:
         if n_due:
             fast = self.fast_update()
             fast.move_target(1 - (1 - self.config.tau) ** n_due)
-            for online, target in zip(fast.online.buffers, fast.target.buffers, strict=True):
-                target.copy_(online)  # Such as batch norm's statistics.
+            if fast.online.buffers:  # Such as batch norm's statistics.
+                th._foreach_copy_(fast.target.buffers, fast.online.buffers)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -132,4 +147,4 @@ class Learner:
         self.rng.bit_generator.state = state["rng"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fast": None}  # A copy has weights of its own.
+        return vars(self) | {"_fast": None, "_scaler": None}  # A copy has weights of its own.

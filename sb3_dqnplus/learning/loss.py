@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -11,20 +11,34 @@ from torch.nn import functional as F
 from sb3_dqnplus.config import LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.augmentation import RandomShift
-from sb3_dqnplus.learning.targets import Greedy, Munchausen
-from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, LossOutput, QuantileHead
+from sb3_dqnplus.learning.targets import Greedy, Munchausen, legal
+from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, Head, LossOutput, QuantileHead, gives_returns
 from sb3_dqnplus.networks.prediction import Prediction, head_of, predict
 from sb3_dqnplus.networks.q_network import PreparedObservations
+from sb3_dqnplus.networks.scaling import value_scale_of
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import join, split
 
 ELEMENTWISE = {"mse": partial(F.mse_loss, reduction="none"), "huber": partial(F.smooth_l1_loss, reduction="none")}
+# Munchausen's constants and the quantile loss were made for rewards of 1. This many units stand for such a reward.
+SMALL_REWARD = 0.1
+PAPER_TEMPERATURE = 0.03
 
 
 def _predict(q_net: Any, observations: Any, fractions: th.Tensor | None = None) -> Prediction:
     if not isinstance(observations, PreparedObservations):  # A user's network may change its input in place.
         observations = join({key: part.clone() for key, part in split(observations).items()})
     return predict(q_net, observations, fractions)
+
+
+class BatchLoss(NamedTuple):
+    """The `objective` to minimize; `means` to log, in the env's units; and (B,) results for each transition."""
+
+    objective: th.Tensor
+    means: dict[str, th.Tensor]
+    priorities: th.Tensor
+    targets: th.Tensor  # For the head, and so without anything that a user adds to its Q-values.
+    gaps: th.Tensor  # How far the action taken falls short of the best legal one.
 
 
 class TDLoss:
@@ -35,19 +49,28 @@ class TDLoss:
         self._codec = ActionCodec(policy.action_space)
         self._augment = RandomShift(policy.observation_space, config.random_shift)
         self._elementwise = ELEMENTWISE[config.loss] if isinstance(config.loss, str) else config.loss
-        self._rule: Greedy | Munchausen = Greedy()
-        if config.munchausen:
-            self._rule = Munchausen(config.munchausen_alpha, config.munchausen_temperature, config.munchausen_clip)
+        self._scale = value_scale_of(policy.q_net)
         head = head_of(policy.q_net)
         if callable(config.loss) and type(head).loss in (CategoricalHead.loss, QuantileHead.loss):
             raise ValueError(f"{type(head).__name__} has a loss of its own. To change it, subclass the `head`.")
+        self._scales_loss = self._scale is not None and gives_returns(head)
+        # Our Huber losses bend in proportion to the unit. A user's loss gets the values as they are.
+        is_ours = isinstance(config.loss, str) and type(head).loss in (Head.loss, QuantileHead.loss)
+        self._compares_in_units = self._scales_loss and is_ours
 
-    def __call__(self, batch: Batch, prepare: Callable[[Any], Any]) -> tuple[dict[str, th.Tensor], th.Tensor]:
-        """Return the loss among other means over the batch, and (B, 1) priorities.
+    def _rule(self) -> Greedy | Munchausen:
+        config = self._config
+        if not config.munchausen:
+            return Greedy()
+        temperature, clip = config.munchausen_temperature, config.munchausen_clip
+        unit = 1.0 if self._scale is None or temperature else SMALL_REWARD * self._scale.unit
+        return Munchausen(
+            config.munchausen_alpha, temperature or PAPER_TEMPERATURE * unit, -unit if clip is None else clip
+        )
 
-        :param prepare: Does the work on observations that both networks can share.
-        """
-        online, target, double_q = self._policy.q_net, self._policy.q_net_target, self._config.double_q
+    def __call__(self, batch: Batch, prepare: Callable[[Any], Any]) -> BatchLoss:
+        """:param prepare: Does the work on observations that both networks can share."""
+        online, scale = self._policy.q_net, self._scale
         obs, next_obs = prepare(self._augment(batch.observations)), prepare(self._augment(batch.next_observations))
         choices = self._codec.to_choices(batch.actions.long())
         fractions, next_fractions = (head_of(online).draw_fractions(len(choices)) for _ in range(2))
@@ -56,24 +79,19 @@ class TDLoss:
         prediction = _predict(online, obs, fractions)
         # Select as when acting: without dropout, and without moving batch norm's statistics.
         self._policy.set_training_mode(False)
+        discounts = (1 - batch.dones) * batch.discounts
         with th.no_grad():
-            next_prediction = _predict(target, next_obs, next_fractions)
-            selector = _predict(online, next_obs) if double_q else next_prediction
-            future = self._rule.future(next_prediction, selector.q_values(), batch.next_masks)
-            rewards = self._rule.rewards(
-                batch.rewards,
-                choices,
-                lambda: (prediction if double_q else _predict(target, obs)).q_values(),
-                batch.masks,
-            )
-            discounts = (1 - batch.dones) * batch.discounts
+            all_q_values = prediction.q_values()
+            rewards, future = self._look_ahead(batch, choices, obs, all_q_values, next_obs, next_fractions)
             targets = Distribution(rewards + discounts * future.returns, future.probabilities)
 
         taken = prediction.of(choices)
         output = self._head_loss(taken, targets, fractions)
         with th.no_grad():
-            q_values = taken.q_values()
-            td_errors = (targets.mean() - q_values).abs()
+            q_values, mean_targets = taken.q_values(), targets.mean()
+            td_errors = (mean_targets - q_values).abs()
+            best = legal(all_q_values, batch.masks).argmax(dim=1, keepdim=True)
+            gaps = all_q_values.gather(1, best).squeeze(1) - q_values
         means = {
             "loss": (batch.weights * output.losses).mean(),
             "mean_q": q_values.mean(),
@@ -86,12 +104,40 @@ class TDLoss:
             extra_losses = self._config.extra_loss(online, batch, prediction.q_values())
             means["extra_loss"] = th.as_tensor(extra_losses).to(q_values).mean()
             means["loss"] = means["loss"] + means["extra_loss"]
-        return means, td_errors if output.priorities is None else output.priorities
+
+        objective, priorities = means["loss"], output.priorities
+        if scale is not None and self._scales_loss:
+            objective = objective / (scale.unit * scale.unit)
+        if priorities is None:
+            priorities = td_errors if scale is None else td_errors / scale.unit
+        head_targets = mean_targets if taken.offsets is None else mean_targets - taken.offsets.detach().squeeze(1)
+        return BatchLoss(objective, means, priorities.detach().reshape(-1), head_targets, gaps)
+
+    def _look_ahead(
+        self, batch: Batch, choices: th.Tensor, obs: Any, q_values: th.Tensor, next_obs: Any, fractions: Any
+    ) -> tuple[th.Tensor, Distribution]:
+        """The (B, 1) rewards to learn from, and the returns that follow them."""
+        online, target, double_q = self._policy.q_net, self._policy.q_net_target, self._config.double_q
+        rule, next_prediction = self._rule(), _predict(target, next_obs, fractions)
+        selector = _predict(online, next_obs) if double_q else next_prediction
+        future = rule.future(next_prediction, selector.q_values(), batch.next_masks)
+        if self._scale is not None and not self._config.munchausen:  # Its values are more than the rewards.
+            future = future._replace(returns=future.returns.clamp(*self._scale.bounds.chunk(2)))
+        rewards = rule.rewards(
+            batch.rewards, choices, lambda: q_values if double_q else _predict(target, obs).q_values(), batch.masks
+        )
+        return rewards, future
 
     def _head_loss(self, taken: Prediction, targets: Distribution, fractions: th.Tensor | None) -> LossOutput:
         head, outputs, offsets = taken
         own_targets = targets if offsets is None else targets._replace(returns=targets.returns - offsets.detach())
-        output = head.loss(outputs, own_targets, fractions, self._elementwise)
+        if self._scale is not None and self._compares_in_units:
+            unit = self._scale.unit * SMALL_REWARD if isinstance(head, QuantileHead) else self._scale.unit
+            own_targets = own_targets._replace(returns=own_targets.returns / unit)
+            output = head.loss(outputs / unit, own_targets, fractions, self._elementwise)
+            output = output._replace(losses=output.losses * (unit * unit))
+        else:
+            output = head.loss(outputs, own_targets, fractions, self._elementwise)
         if not isinstance(output, LossOutput):
             raise ValueError(f"{type(head).__name__}.loss must return a LossOutput, not a {type(output).__name__}.")
         if output.losses.numel() != len(outputs):

@@ -14,7 +14,7 @@ class SupportWatch:
 
     def note(self, cut_off: float, head: Head) -> None:
         self._cut_off += SMOOTHING * (cut_off - self._cut_off)
-        if self._has_warned or not isinstance(head, CategoricalHead):
+        if self._has_warned or head.fits_support or not isinstance(head, CategoricalHead):
             return
         if self._cut_off > MOST_CUT_OFF * (head.high - head.low):
             self._has_warned = True

@@ -15,7 +15,7 @@ from sb3_dqnplus.networks.prediction import Prediction
 ILLEGAL = -1e30
 
 
-def _legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+def legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
     return values if masks is None else values.where(masks, ILLEGAL)
 
 
@@ -30,15 +30,15 @@ class Greedy:
 
     def future(self, prediction: Prediction, q_values: th.Tensor, masks: th.Tensor | None) -> Distribution:
         """The (B, K) returns from the next state. `q_values` select among its actions, and `prediction` values them."""
-        return prediction.of(_legal(q_values, masks).argmax(dim=1, keepdim=True)).distribution()
+        return prediction.of(legal(q_values, masks).argmax(dim=1, keepdim=True)).distribution()
 
 
 class Munchausen(NamedTuple):
     """Follow a softmax policy, and add the log-probability of each action to its reward (Vieillard et al., 2020)."""
 
     alpha: float
-    temperature: float
-    clip: float
+    temperature: float | th.Tensor
+    clip: float | th.Tensor
 
     def rewards(
         self, rewards: th.Tensor, choices: th.Tensor, q_values: Callable[[], th.Tensor], masks: th.Tensor | None
@@ -54,4 +54,4 @@ class Munchausen(NamedTuple):
         return Distribution(returns, None if probabilities is None else (policy * probabilities).sum(dim=1))
 
     def _log_policy(self, q_values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
-        return _legal(q_values / self.temperature, masks).log_softmax(dim=1)
+        return legal(q_values / self.temperature, masks).log_softmax(dim=1)

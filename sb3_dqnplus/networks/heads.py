@@ -49,6 +49,7 @@ class Head(nn.Module):
     default_n_atoms: ClassVar[int] = 1
     needs_support: ClassVar[bool] = False
     n_outputs = 1  # Of the last layer, for each action.
+    fits_support = False
 
     def __init__(self, config: NetworkConfig, width: int) -> None:
         super().__init__()
@@ -88,8 +89,17 @@ class CategoricalHead(Head):
     def __init__(self, config: NetworkConfig, width: int) -> None:
         super().__init__(config, width)
         self.n_outputs = clean("n_atoms", config.n_atoms, count(2))
-        self.low, self.high = clean("support", config.support, RANGE)
-        self.register_buffer("atoms", th.linspace(self.low, self.high, self.n_outputs), persistent=False)
+        self.fits_support = config.auto_scale and config.support is None
+        low, high = (-1, 1) if self.fits_support else clean("support", config.support, RANGE)
+        self.register_buffer("atoms", th.linspace(low, high, self.n_outputs), persistent=self.fits_support)
+
+    @property
+    def low(self) -> float:
+        return self.atoms[0].item()
+
+    @property
+    def high(self) -> float:
+        return self.atoms[-1].item()
 
     @override
     def distribution(self, outputs: th.Tensor) -> Distribution:
@@ -97,8 +107,8 @@ class CategoricalHead(Head):
 
     def project(self, returns: th.Tensor, probabilities: th.Tensor) -> th.Tensor:
         """Share each probability between the atoms on either side of its return, so that the mean is kept."""
-        last = self.n_outputs - 1
-        places = ((returns - self.low) * (last / (self.high - self.low))).clamp(0, last)
+        last, low, high = self.n_outputs - 1, self.atoms[:1], self.atoms[-1:]  # Views, as a support can move.
+        places = ((returns - low) * (last / (high - low))).clamp(0, last)
         # An undefined return must become an undefined loss, not a wild index.
         below = places.long().clamp(0, last - 1)
         upper_shares = probabilities * (places - below)
@@ -113,7 +123,8 @@ class CategoricalHead(Head):
         assert probabilities is not None
         projected = self.project(returns, probabilities)
         divergences = (th.xlogy(projected, projected) - projected * outputs.log_softmax(dim=1)).sum(dim=1, keepdim=True)
-        cut_off = (probabilities * (returns - returns.clamp(self.low, self.high)).abs()).sum(dim=1, keepdim=True)
+        beyond = (returns - returns.clamp(self.atoms[:1], self.atoms[-1:])).abs()
+        cut_off = (probabilities * beyond).sum(dim=1, keepdim=True)
         return LossOutput(divergences, divergences.detach(), cut_off)
 
 
@@ -185,6 +196,13 @@ class ImplicitHead(QuantileHead):
 
 
 HEADS = {"scalar": Head, "categorical": CategoricalHead, "quantile": QuantileHead, "implicit": ImplicitHead}
+
+
+def gives_returns(head: Head) -> bool:
+    """Whether the last layer's outputs are returns themselves, and not, say, logits."""
+    kind = type(head)
+    is_read_as_is = kind.distribution is Head.distribution and kind.q_values is Head.q_values
+    return is_read_as_is and kind.outputs in (Head.outputs, ImplicitHead.outputs)
 
 
 def head_factory(head: str | Callable[..., Any]) -> Callable[..., Any]:

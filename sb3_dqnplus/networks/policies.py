@@ -43,8 +43,9 @@ class DQNPlusPolicy(DQNPolicy):
         kwargs |= zip(SB3_ARGUMENTS, args, strict=False)
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
         extractor = getattr(extractor, "func", extractor)  # It may be a `partial`, or any other function.
-        if net_arch is None and isinstance(extractor, type) and issubclass(extractor, ConvExtractor | ImpalaCNN):
-            net_arch = []
+        if net_arch is None and extractor is not NatureCNN:
+            is_our_cnn = isinstance(extractor, type) and issubclass(extractor, ConvExtractor | ImpalaCNN)
+            net_arch = [] if is_our_cnn else [self.design.hidden_size] * 2
         # SB3 writes into this dict, which is the user's.
         kwargs["features_extractor_kwargs"] = dict(kwargs.get("features_extractor_kwargs") or {})
         _check_nature_cnn(observation_space, extractor, kwargs.get("normalize_images", True))

@@ -1,4 +1,4 @@
-"""SB3's Q-network with a head, a dueling last layer, noise and LayerNorm, each as its config says."""
+"""SB3's Q-network with a head, a dueling last layer, noise, LayerNorm and scaling, each as its config says."""
 
 import threading
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from torch import nn
 
 from sb3_dqnplus.arguments import require_instance
 from sb3_dqnplus.config import NetworkConfig
-from sb3_dqnplus.networks.heads import Head, head_factory
+from sb3_dqnplus.networks.heads import Head, gives_returns, head_factory
 from sb3_dqnplus.networks.layers import add_layer_norm, make_noisy
+from sb3_dqnplus.networks.scaling import ValueScale, standardizer_for
 
 
 class PreparedObservations(NamedTuple):
@@ -63,6 +64,9 @@ class QNetworkPlus(QNetwork):
         if design.noisy:
             make_noisy(self.features_extractor, design.noisy_std)
             make_noisy(self.q_net, design.noisy_std)
+        self.standardizer = standardizer_for(self.features_extractor) if design.auto_scale else None
+        self.value_scale = ValueScale() if design.auto_scale else None
+        self.scales_outputs = design.auto_scale and gives_returns(self.head)
 
     def _add_layer_norm(self) -> None:
         activations = {type(layer) for layer in self.q_net} - {nn.Linear} or {self.activation_fn}
@@ -81,8 +85,11 @@ class QNetworkPlus(QNetwork):
     def outputs(self, features: th.Tensor, fractions: th.Tensor | None = None) -> th.Tensor:
         """The head's (B, A, K) numbers."""
         tap = self._tap()
+        features = features if self.standardizer is None else self.standardizer(features)
         outputs = self.head.outputs(self.q_net, features, tap.fractions if tap else fractions)
         outputs = dueling_sum(outputs) if self.design.dueling else outputs
+        if self.scales_outputs and self.value_scale is not None:
+            outputs = outputs * self.value_scale.unit
         if tap:
             tap.outputs = outputs
         return outputs

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus.config import ReplayConfig
 from sb3_dqnplus.data import Batch, Steps
+from sb3_dqnplus.replay import room
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.replay.samplers import ProportionalSampler, Sampler
 from sb3_dqnplus.spaces.observations import join, split
@@ -37,6 +38,7 @@ def arguments_for(buffer_class: Any, config: ReplayConfig) -> dict[str, Any]:
         "n_steps": [1],
         "prioritized": [False, has_priorities(buffer_class)],
         "reward_clip": [None],
+        "cut_returns": [False],
     }
     for name, values in possible.items():
         if getattr(config, name) not in values and name not in takes:
@@ -85,10 +87,10 @@ class Replay:
         if self.is_ours:
             self.buffer.rng.bit_generator.state = rng.spawn(1)[0].bit_generator.state
 
-    def sample(self, batch_size: int, normalizer: VecNormalize | None, beta: float) -> Batch:
+    def sample(self, batch_size: int, normalizer: VecNormalize | None, beta: float, clips_freaks: bool) -> Batch:
         self._configure()
         if self.is_ours:
-            self.buffer.beta = beta
+            self.buffer.beta, self.buffer.clips_freaks = beta, clips_freaks
         samples = self.buffer.sample(batch_size, env=normalizer)
         return samples if isinstance(samples, Batch) else self._completed(samples)
 
@@ -115,6 +117,14 @@ class Replay:
         elif self._config.prioritized:
             takes_progress = "progress_remaining" in inspect.signature(self.buffer.update_priorities).parameters
             self.buffer.update_priorities(batch.indices, priorities, *[progress_remaining] * takes_progress)
+
+    def mark_off_policy(self, batch: Batch, are_off_policy: np.ndarray) -> None:
+        if self._config.cut_returns and batch.sampled_at is not None:  # A subclass's own samples may name no slots.
+            self.buffer.mark_off_policy(batch.indices, are_off_policy)
+
+    def keep_fitting(self, n_new: int) -> None:
+        if self.is_ours:
+            room.keep_fitting(self.buffer, n_new)
 
     def truncate_episodes(self) -> None:
         """Keep returns from running across a reset of the envs that came with no `done`."""

@@ -18,7 +18,7 @@ from sb3_dqnplus.config import ReplayConfig, clean
 from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.formats import migrations
 from sb3_dqnplus.formats.pickles import Portable
-from sb3_dqnplus.replay import n_step
+from sb3_dqnplus.replay import freaks, n_step
 from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sampler
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
 from sb3_dqnplus.replay.streams import Streams, contents
@@ -26,9 +26,10 @@ from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import Observations, join, split_space
 
 CPU = th.device("cpu")
-COLUMNS = ("actions", "rewards", "dones", "timeouts")
+COLUMNS = ("actions", "rewards", "dones", "timeouts", "off_policy")
 # These are in the state dict, or are made anew from it.
 CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
+CONTENTS |= {"_largest_rewards"}
 
 
 def _setting(name: str) -> Any:
@@ -48,8 +49,11 @@ class ReplayBufferPlus(ReplayBuffer):
     per_alpha, per_beta, per_eps, greedy_fraction = map(
         _setting, ("per_alpha", "per_beta", "per_eps", "greedy_fraction")
     )
+    cut_returns = _setting("cut_returns")
     # The exponent of the importance weights, once something has moved it from `per_beta`.
     beta: float | None = None
+    clips_freaks = False  # As its model's `auto_scale` says.
+    may_shrink = False  # If no one chose its size.
 
     def __init__(
         self,
@@ -83,6 +87,8 @@ class ReplayBufferPlus(ReplayBuffer):
         self.rewards = np.zeros(grid, np.float32)
         self.dones = np.zeros(grid, bool)
         self.timeouts = np.zeros(grid, bool)
+        self.off_policy = np.zeros(grid, bool)
+        self._largest_rewards = freaks.NONE_YET
         parts = split_space(self.observation_space)
         self._layouts: dict[Any, Any] = {key: (get_obs_shape(part), part.dtype) for key, part in parts.items()}
         self._stores = {key: make_store(self.capacity, *layout) for key, layout in self._layouts.items()}
@@ -112,6 +118,20 @@ class ReplayBufferPlus(ReplayBuffer):
         else:
             self._replace_sampler(None, {"n_added": 0})
 
+    def bytes_per_observation_pair(self) -> float:
+        """What a transition's observations and masks have taken so far, on average."""
+        return sum(store.bytes_per_slot(self.n_stored) for store in (*self._stores.values(), self._illegal) if store)
+
+    def shrink(self, capacity: int) -> None:
+        """Hold only about `capacity` transitions, though no fewer than were added. Unwritten slots take no memory."""
+        self.buffer_size = min(max(capacity // self.n_envs, self.n_added // self.n_envs + 1), self.buffer_size)
+        for name in COLUMNS:
+            setattr(self, name, getattr(self, name)[: self.buffer_size])
+        self._streams.links = self._streams.links[: self.capacity]
+        self._sampler.capacity = self.capacity
+        if self._has_plain_sampler:  # As loading would build it.
+            self._replace_sampler(None, self._sampler.state_dict())
+
     # Settings
 
     def configure(self, **settings: Any) -> None:
@@ -140,6 +160,10 @@ class ReplayBufferPlus(ReplayBuffer):
     @sampler.setter
     def sampler(self, sampler: Sampler) -> None:
         self._replace_sampler(require_instance("sampler", sampler, Sampler), self._sampler.state_dict())
+
+    @property
+    def _has_plain_sampler(self) -> bool:
+        return type(self._sampler) in SAMPLERS.values() and not self._is_sampler_assigned
 
     def _replace_sampler(self, assigned: Sampler | None, state: dict[str, Any]) -> None:
         sampler = assigned or make_sampler(self.capacity, self.rng, self.config)
@@ -186,6 +210,8 @@ class ReplayBufferPlus(ReplayBuffer):
         sampler, slots = self.sampler, self._slots(self.n_added, count)
         self.actions.reshape(-1, self.action_dim)[slots] = actions
         self.rewards.ravel()[slots], self.dones.ravel()[slots], self.timeouts.ravel()[slots] = rewards, dones, timeouts
+        self.off_policy.ravel()[slots] = False
+        self._largest_rewards = freaks.largest_with(self._largest_rewards, rewards)
         for key, store in self._stores.items():
             store.write(slots, streams, obs[key], next_obs[key])
         if self._illegal:
@@ -270,8 +296,12 @@ class ReplayBufferPlus(ReplayBuffer):
         return slots
 
     def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None, n_steps: int) -> Batch:
-        following, last = n_step.windows(slots, self._streams.links, self.dones, n_steps)
-        rewards = self._normalize_reward(self.rewards.take(following), env)
+        cuts = self.off_policy if self.config.cut_returns else None
+        following, last = n_step.windows(slots, self._streams.links, self.dones, n_steps, cuts)
+        rewards = self.rewards.take(following)
+        rewards = self._normalize_reward(
+            freaks.clipped(rewards, self._largest_rewards) if self.clips_freaks else rewards, env
+        )
         if (clip := self.config.reward_clip) is not None:
             rewards = rewards.clip(-clip, clip)
         returns, discounts = n_step.discounted_sums(rewards, last, self.config.gamma)
@@ -320,18 +350,22 @@ class ReplayBufferPlus(ReplayBuffer):
             require_finite(values, "Priority")
             self.sampler.update(self._checked_slots(slots), values + self.config.per_eps)
 
+    def mark_off_policy(self, indices: np.ndarray, are_off_policy: np.ndarray) -> None:
+        """Say which sampled actions the policy would no longer take. With `cut_returns`, no return runs into one."""
+        self.off_policy.ravel()[indices] = are_off_policy
+
     # Saving
 
     def state_dict(self) -> dict[str, Any]:
         """The filled slots as plain data, shared rather than copied. A sampler of the user's own is kept whole."""
         sampler, n_stored = self.sampler, self.n_stored
-        is_plain = type(sampler) in SAMPLERS.values() and not self._is_sampler_assigned
         return {
             "columns": {name: getattr(self, name).reshape(self.capacity, -1)[:n_stored] for name in COLUMNS},
             "stores": {key: store.state_dict(n_stored) for key, store in self._stores.items()},
             "illegal": self._illegal and self._illegal.state_dict(n_stored),
+            "largest_rewards": self._largest_rewards,
             "streams": self._streams.state_dict(),
-            "sampler": sampler.state_dict() if is_plain else Portable(sampler),
+            "sampler": sampler.state_dict() if self._has_plain_sampler else Portable(sampler),
             "is_sampler_assigned": self._is_sampler_assigned,
             "rng": self.rng,
         }
@@ -349,6 +383,7 @@ class ReplayBufferPlus(ReplayBuffer):
         if state["illegal"]:
             self._illegal = self._new_mask_store()
             self._illegal.load_state_dict(state["illegal"])
+        self._largest_rewards = state["largest_rewards"]
         self._streams.load_state_dict(state["streams"])
         self._move_position()
         self.rng, sampler = state["rng"], state["sampler"]

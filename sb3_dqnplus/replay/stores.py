@@ -27,6 +27,9 @@ class Store(Protocol):
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return new arrays of the observations before the steps of `slots` and after those of `next_slots`."""
 
+    def bytes_per_slot(self, n_slots: int) -> float:
+        """The memory that a slot takes, to judge by the first `n_slots`."""
+
     def state_dict(self, n_slots: int) -> dict[str, Any]:
         """Plain data, shared rather than copied, that covers the first `n_slots` slots."""
 
@@ -40,10 +43,15 @@ def _n_frames(shape: tuple[int, ...], dtype: Any) -> int:
     return n_frames if is_image else 0
 
 
+def plain_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    """Of the observations before and after a step, uncompressed."""
+    return 2 * math.prod(shape) * np.dtype(dtype).itemsize
+
+
 def least_bytes(shape: tuple[int, ...], dtype: Any) -> int:
     """What a store takes for each slot, however well images compress."""
     n_frames = _n_frames(shape, dtype)
-    return 8 + 4 * n_frames if n_frames else 2 * math.prod(shape) * np.dtype(dtype).itemsize
+    return 8 + 4 * n_frames if n_frames else plain_bytes(shape, dtype)
 
 
 def make_store(capacity: int, shape: tuple[int, ...], dtype: Any) -> Store:
@@ -74,6 +82,9 @@ class ArrayStore:
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         obs, next_obs = self._arrays
         return obs.take(slots, axis=0), next_obs.take(next_slots, axis=0)
+
+    def bytes_per_slot(self, n_slots: int) -> float:
+        return plain_bytes(self._shape[1:], self._dtype)
 
     def state_dict(self, n_slots: int) -> dict[str, Any]:
         length = BYTES_PER_CHUNK // max(math.prod(self._shape[1:]) * np.dtype(self._dtype).itemsize, 1) + 1
@@ -184,6 +195,10 @@ class FrameStore:
         frames = np.frombuffer(changes, np.uint8).reshape(len(segments), *self._frames_shape)
         frames ^= np.frombuffer(b"".join(map(keys.__getitem__, segments)), np.uint8).reshape(len(segments), 1, size)
         return frames.reshape(len(segments), *self._shape)
+
+    def bytes_per_slot(self, n_slots: int) -> float:
+        n_bytes = sum(len(segment.data) for segment in set(self._segments[:n_slots].tolist()))
+        return least_bytes(self._shape, np.uint8) + n_bytes / n_slots
 
     def state_dict(self, n_slots: int) -> dict[str, Any]:
         index_of: dict[Segment, int] = {}

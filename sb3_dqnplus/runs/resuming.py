@@ -3,6 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sb3_dqnplus import defaults
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.runs import callbacks, checkpoints, settings
 from sb3_dqnplus.saving import models
@@ -104,6 +105,8 @@ class Resumer:
             calls = Calls(0, calls.total + saved_calls.total - saved_calls.n_left(saved_calls, attributes))
         is_past = saved_calls.is_past(calls, attributes)
         given, latest = (saved["settings"] or settings.from_attributes(attributes)).values()
+        # An older checkpoint's model has settings that its run did not record.
+        given = settings.from_attributes(attributes)["given"] | given
         edited = settings.differences(given, now)
         # A script may move on to another env or optimizer after a call that the run has got past.
         if refused := [name for name in edited if name in (settings.FIXED_BY_WEIGHTS if is_past else settings.FIXED)]:
@@ -122,7 +125,10 @@ class Resumer:
         checkpoints.require_same_envs(model, self._folder, saved)
         assignable = model._settings.by_name() | settings.own_settings(model)
         by_callbacks = set(settings.differences(given, latest)) - {*edited, *settings.FIXED}
-        for name in by_callbacks & assignable.keys():
+        overruled = {other for name in by_callbacks for other in defaults.OVERRULED.get(name, ())} - {*edited}
+        for name in filter(
+            (by_callbacks | overruled).__contains__, assignable
+        ):  # A cause comes before what it overrules.
             setattr(model, name, attributes[name])
         models.load_into(model, self._folder.checkpoint, attributes, edited)
         checkpoints.restore_replaced(model, self._folder, saved, by_callbacks)

@@ -13,7 +13,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_setattr
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import generators
+from sb3_dqnplus import defaults, generators
 from sb3_dqnplus.config import RULES, NetworkConfig, clean
 from sb3_dqnplus.formats import files, migrations, pickles
 from sb3_dqnplus.saving import normalization, optimizers
@@ -26,7 +26,8 @@ FIRST_VALUES = {"exploration_initial_eps": "epsilon", "exploration_schedule": "e
 # Setting up a model makes these anew.
 REBUILT = ("lr_schedule", "batch_norm_stats", "batch_norm_stats_target")
 # Attributes that follow from a model's arguments and its env, under other names.
-OF_THE_SCRIPT = ("policy_class", "observation_space", "action_space", "n_envs", "_tau_is_default", "_zoo_run_id")
+OF_THE_SCRIPT = ("policy_class", "observation_space", "action_space", "n_envs", "_zoo_run_id")
+WERE_LEFT_OUT = ("_tau_is_default", "_buffer_size_is_default")
 
 
 def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
@@ -72,6 +73,7 @@ def load[T: DQNPlus](
     if "replay_buffer_class" in overrides and "format_version" not in saved:
         attributes["prioritized"] = None
 
+    attributes |= defaults.outdated_by(replaced | overrides, attributes)
     attributes["_loaded_optimizer"] = attributes.get("_optimizer_layout")
     added = {name: attributes[name] for name in attributes.keys() - saved}
     with generators.left_as_they_were():
@@ -92,7 +94,7 @@ def load_into(
     model: DQNPlus, path: files.Source, attributes: dict[str, Any], kept: Collection[str], with_optimizer: bool = True
 ) -> None:
     """Give `model` all that was learned and counted. Its settings stay its own, as do the attributes in `kept`."""
-    own = {*RULES, *_argument_names(type(model)), *REBUILT, *OF_THE_SCRIPT, *kept}
+    own = {*RULES, *_argument_names(type(model)), *REBUILT, *OF_THE_SCRIPT, *WERE_LEFT_OUT, *kept}
     vars(model).update({name: value for name, value in attributes.items() if name not in own})
     _, parameters, variables = load_from_zip_file(path, load_data=False, device=model.device)
     if with_optimizer:
@@ -174,7 +176,7 @@ def _restore_parts(model: DQNPlus, overrides: dict[str, Any], replaced: dict[str
     if "tau" in overrides:
         model._tau_is_default = overrides["tau"] is None
     elif overrides.get("target_update_interval") and model._tau_is_default:
-        model.tau = 1.0
+        model._settings.learner.tau = 1.0
     for name in overrides.keys() & FIRST_VALUES:
         getattr(model._progress, FIRST_VALUES[name]).restart(model.num_timesteps)
     if "exploration_initial_eps" in replaced:
@@ -191,6 +193,6 @@ def require_same_shapes(policy: Any, weights: dict[str, Any]) -> None:
         if own[name].shape != weights[name].shape:
             raise ValueError(
                 f"These parameters are of another network: their {name} has shape {tuple(weights[name].shape)}, not "
-                f"{tuple(own[name].shape)}. Build this model with the same `dueling`, `head` and `net_arch`. SB3's DQN "
-                "has `dueling=False`, and `DQNPlus.load` sets that by itself."
+                f"{tuple(own[name].shape)}. Build this model with the same network settings, which for SB3's DQN are "
+                "in `PLAIN_DQN`, or use `DQNPlus.load`, which sets them by itself."
             )

@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_dqnplus.config import TrainingConfig
 from sb3_dqnplus.spaces.observations import join, split
 from sb3_dqnplus.vec_envs.endings import Stepper
 
@@ -47,9 +48,11 @@ def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interv
                 break
             replay, learning_starts = model._replay, model.learning_starts
             fill = 1.0 if replay.buffer.full or not learning_starts else replay.n_stored / learning_starts
-            n_asked = model.gradient_steps if model.gradient_steps >= 0 else rollout.episode_timesteps
-            if n_updates := progress.take_updates(n_asked, learning_starts, fill):
+            n_asked = _n_updates_for(model._settings.training, rollout.episode_timesteps)
+            may_wait = bool(model.replay_ratio) and model.num_timesteps < total_timesteps
+            if n_updates := progress.take_updates(n_asked, learning_starts, fill, may_wait):
                 model.train(gradient_steps=n_updates, batch_size=model.batch_size)
+            replay.keep_fitting(rollout.episode_timesteps)
     except BaseException as error:
         try:
             if keeper and model._failure:
@@ -61,6 +64,12 @@ def run(model: DQNPlus, total_timesteps: int, callback: BaseCallback, log_interv
         model._stepper = model._failure = None
     if keeper:
         keeper.finish()
+
+
+def _n_updates_for(config: TrainingConfig, n_transitions: int) -> float:
+    if config.replay_ratio:
+        return config.replay_ratio * n_transitions
+    return config.gradient_steps if config.gradient_steps >= 0 else n_transitions
 
 
 def collect_rollouts(
@@ -114,6 +123,7 @@ def collect_rollouts(
                 raise
             self._last_episode_starts = dones
             progress.count_steps(env.num_envs)
+            progress.n_rewards += int(np.count_nonzero(rewards))
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
             for _ in dones.nonzero()[0].tolist():

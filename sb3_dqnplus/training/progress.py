@@ -5,6 +5,9 @@ from typing import Any
 
 # Earlier steps that would make up less than this share of the run were only a trial of it.
 LARGEST_TRIAL = 0.1
+# Acting and updating push each other out of the processor's cache. Once a short delay no longer matters, updates are
+# made this many at a time.
+BURST, STEPS_BEFORE_BURSTS = 8, 2000
 
 
 @dataclass
@@ -40,9 +43,12 @@ class Progress:
     epsilon: Annealing = field(default_factory=Annealing)
     beta: Annealing = field(default_factory=Annealing)
     n_earlier_steps: int = 0  # Those taken before `num_timesteps` last started again.
+    call_start: int = 0  # The `num_timesteps` at which the latest call of `learn` began, before any resuming.
     n_collected: int = 0  # Transitions that count towards the warm-up.
     n_added_seen: int = 0  # What the buffer's own count should be, if no one else has added to it.
     has_updated: bool = False
+    n_rewards: int = 0  # The env's that were not 0.
+    has_other_rewards: bool = False  # Whether the buffer had some before the env gave any, as with demonstrations.
     update_credit: float = 0.0
     # Of a rollout that was stopped part way: its steps over all envs, and its episodes.
     rollout_steps: int = 0
@@ -57,22 +63,35 @@ class Progress:
         self.n_collected += n_steps
         self.n_added_seen += n_steps
 
+    def least_exploration(self) -> float:
+        """While rewards are few, there is little to exploit, and the few may mislead."""
+        return 0.0 if self.has_other_rewards else (1 + self.n_rewards) ** -0.5
+
     def count_rows_added_by_hand(self, n_added: int) -> None:
         self.n_collected += max(n_added - self.n_added_seen, 0)
         self.n_added_seen = n_added
 
+    def cooling(self, cooldown: float, num_timesteps: int, total_timesteps: int) -> float:
+        """The share of the learning rate to use, which falls to 0 over the last `cooldown` of a call of `learn`."""
+        n_cooling = cooldown * (total_timesteps - self.call_start)
+        return min(max(total_timesteps - num_timesteps, 0) / n_cooling, 1.0) if n_cooling > 0 else 1.0
+
     def is_warming_up(self, learning_starts: int) -> bool:
         return not self.has_updated and self.n_collected < learning_starts
 
-    def take_updates(self, n_asked: int, learning_starts: int, fill: float) -> int:
+    def take_updates(self, n_asked: float, learning_starts: int, fill: float, may_wait: bool) -> int:
         """How many of `n_asked` updates to make now.
 
         :param fill: What the buffer holds, as a share of `learning_starts`. It is below 1 only after a buffer was lost.
             Updates thin out in proportion, so that no transition is replayed more often than usual.
+        :param may_wait: Whether they may be saved up for a burst.
         """
         if not self.has_updated and self.n_collected <= learning_starts:
             return 0
-        n_updates, self.update_credit = divmod(self.update_credit + n_asked * min(fill, 1.0), 1)
+        self.update_credit += n_asked * min(fill, 1.0)
+        if may_wait and self.n_collected > STEPS_BEFORE_BURSTS and self.update_credit < BURST:
+            return 0
+        n_updates, self.update_credit = divmod(self.update_credit, 1)
         self.has_updated |= n_updates > 0
         return int(n_updates)
 

@@ -6,6 +6,7 @@ from typing import Any
 import optuna
 
 from sb3_dqnplus.config import clean
+from sb3_dqnplus.defaults import OVERRULED
 from sb3_dqnplus.networks.policies import COUNTERPARTS, DQNPlusPolicy
 from sb3_dqnplus.replay import adapter
 
@@ -37,6 +38,7 @@ def fixed_names(recipe: dict[str, Any], chosen: Iterable[str], has_images: bool)
         fixed |= {"exploration_fraction", "exploration_final_eps"}
     if "head" in fixed and clean("head", recipe.get("head", "scalar")) != "scalar":
         fixed.add("loss")
+    fixed |= {name for cause in fixed & {"learning_rate", "n_steps"} for name in OVERRULED[cause]}
     if "target_update_interval" in fixed:
         fixed.add("tau")
     if fixed & {"n_atoms", "support"} or ("gamma" in fixed and float(recipe["gamma"]) == 1):
@@ -56,11 +58,12 @@ def sample(trial: optuna.Trial) -> dict[str, Any]:
             trial.suggest_float(name, low, high, log=log)
 
     between("learning_rate", 3e-5, 5e-3)
+    choose("lr_cooldown", [0.0, 1.0])
     between("tau", 2e-4, 5e-2)
     choose("gamma", [0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999])
     choose("batch_size", [32, 64, 128, 256])
     choose("n_steps", [1, 3, 5, 10])
-    for name in ("double_q", "dueling", "layer_norm", "munchausen", "random_shift"):
+    for name in ("cut_returns", "double_q", "dueling", "layer_norm", "munchausen", "random_shift"):
         choose(name, SWITCH)
     if choose("head", ["scalar", "categorical", "quantile", "implicit"]) in ("scalar", None):
         choose("loss", ["huber", "mse"])

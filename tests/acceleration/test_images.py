@@ -34,7 +34,7 @@ class RareNoise(nn.Module):
 
 def custom_model(then=nn.Identity, space=IMAGE, **kwargs):
     policy_kwargs = {"features_extractor_class": Custom, "features_extractor_kwargs": {"then": then}}
-    return small_model(Noise(space), "MultiInputPolicy", policy_kwargs=policy_kwargs, **kwargs)
+    return small_model(Noise(space), "MultiInputPolicy", train_freq=4, policy_kwargs=policy_kwargs, **kwargs)
 
 
 class Watch(TorchFunctionMode):
@@ -64,9 +64,9 @@ def mixed(vectors):
 @pytest.mark.parametrize(
     ("make_model", "make_observations", "n_computed"),
     [
-        (lambda: small_model(Noise(IMAGE), "CnnPolicy"), repeated_images, 3),
+        (lambda: small_model(Noise(IMAGE), "CnnPolicy", layer_norm=False), repeated_images, 3),
         (custom_model, repeated_images, 32),
-        (lambda: small_model(Noise(MIXED), "MultiInputPolicy"), lambda: mixed(th.rand(32, 3)), 3),
+        (lambda: small_model(Noise(MIXED), "MultiInputPolicy", layer_norm=False), lambda: mixed(th.rand(32, 3)), 3),
         (lambda: custom_model(space=MIXED), lambda: mixed(th.rand(2, 3).repeat(16, 1)), 32),
     ],
 )

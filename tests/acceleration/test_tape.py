@@ -9,8 +9,9 @@ from gymnasium import spaces
 from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
+from sb3_dqnplus import PLAIN_DQN
 from sb3_dqnplus.acceleration.tape import Tape
-from tests.toys import ALL_OFF, IMAGE, VECTOR, Noise, small_model
+from tests.toys import IMAGE, VECTOR, Noise, small_model
 
 FLAT_DICT = spaces.Dict(
     box=spaces.Box(-1, 1, (2, 3), np.float64),
@@ -29,7 +30,7 @@ def noisy_update(model, batch):
     ("space", "kwargs"),
     [
         (VECTOR, {}),
-        (VECTOR, ALL_OFF),
+        (VECTOR, PLAIN_DQN),
         (VECTOR, {"loss": "huber", "max_grad_norm": 0.1}),
         (VECTOR, {"batch_size": 1}),
         (VECTOR, {"batch_size": 64, "policy_kwargs": {"net_arch": [300, 256]}}),
@@ -55,7 +56,7 @@ def noisy_update(model, batch):
 def test_played_back_gradients_and_q_values_are_torchs(space, kwargs):
     policy = "MultiInputPolicy" if space is FLAT_DICT else "MlpPolicy"
     played, plain = (
-        small_model(Noise(space), policy, learning_rate=0, accelerate=on, **kwargs) for on in (True, False)
+        small_model(Noise(space), policy, accelerate=on, **kwargs | {"learning_rate": 0}) for on in (True, False)
     )
     played.learn(60)
     for _ in range(3):
@@ -125,7 +126,7 @@ def test_q_values_follow_changes_to_the_network(change, duplicate):
 
 def test_a_layer_frozen_during_training_stays_still():
     model = small_model(Noise(VECTOR)).learn(40)
-    frozen, free = model.q_net.q_net[0].weight.requires_grad_(False), model.q_net.q_net[2].weight
+    frozen, free = model.q_net.q_net[0].weight.requires_grad_(False), model.q_net.q_net[3].weight
     frozen_before, free_before = frozen.clone(), free.clone()
     model.train(3, 8)
     assert th.equal(frozen, frozen_before)
@@ -143,7 +144,7 @@ def test_a_layer_replaced_by_a_callback_is_trained_and_followed():
     def replace(local, _):
         policy = local["self"].policy
         if local["self"].num_timesteps == 30:
-            policy.q_net.q_net[0] = nn.Linear(1, 64)
+            policy.q_net.q_net[0] = nn.Linear(1, 128)
             policy.optimizer = th.optim.Adam(policy.q_net.parameters())
         return True
 
@@ -182,7 +183,7 @@ def test_a_replaced_buffer_or_layer_attribute_takes_effect():
 
     model = small_model(Noise(VECTOR), policy_kwargs={"activation_fn": nn.LeakyReLU}).learn(40)
     before = model.q_values([2.0])
-    model.q_net.q_net[1].negative_slope = 5.0
+    model.q_net.q_net[2].negative_slope = 5.0
     assert model.q_values([2.0]) == pytest.approx(model.q_net(th.tensor([[2.0]]))[0].tolist(), abs=1e-5)
     assert model.q_values([2.0]) != pytest.approx(before)
 

@@ -8,13 +8,13 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from sb3_dqnplus import Batch
-from tests.toys import ALL_OFF, IMAGE, MIXED, VECTOR, Counter, Noise, small_model
+from sb3_dqnplus import PLAIN_DQN, Batch
+from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, small_model
 
 
 def constant_model(online, target, **kwargs):
     """A model whose networks give the same Q-values everywhere."""
-    model = small_model(Noise(VECTOR), dueling=False, policy_kwargs={"net_arch": []}, **kwargs)
+    model = small_model(Noise(VECTOR), dueling=False, auto_scale=False, policy_kwargs={"net_arch": []}, **kwargs)
     for network, values in ((model.q_net, online), (model.q_net_target, target)):
         network.load_state_dict({"q_net.0.weight": th.zeros(3, 1), "q_net.0.bias": th.tensor(values)})
     return model
@@ -59,7 +59,7 @@ def test_with_every_switch_off_updates_match_sb3s(policy, space, max_grad_norm):
         "max_grad_norm": max_grad_norm,
         "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-4}},
     }
-    ours = small_model(Noise(space), policy, precision="fp32", learning_starts=100, **ALL_OFF, **shared).learn(40)
+    ours = small_model(Noise(space), policy, precision="fp32", learning_starts=100, **PLAIN_DQN | shared).learn(40)
     theirs = small_model(Noise(space), policy, DQN, **shared)
     for weight in ours.q_net_target.parameters():
         weight.data += 0.01 * th.randn_like(weight)
@@ -79,10 +79,10 @@ def test_with_every_switch_off_updates_match_sb3s(policy, space, max_grad_norm):
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
 def test_a_loss_that_is_not_finite_never_reaches_the_weights():
     model = small_model(Counter(reward=1e30), loss="mse", target_update_interval=1000)
-    before = copy.deepcopy(model.policy.state_dict())
-    with pytest.raises(ValueError, match="The loss is inf"):
+    before = copy.deepcopy([*model.policy.parameters()])
+    with pytest.raises(ValueError, match=r"The loss is (inf|nan)"):
         model.learn(40)
-    th.testing.assert_close(model.policy.state_dict(), before, rtol=0, atol=0)
+    th.testing.assert_close([*model.policy.parameters()], before, rtol=0, atol=0)
 
 
 def test_an_extractor_that_scales_in_place_sees_each_observation_scaled_once():
@@ -97,3 +97,11 @@ def test_an_extractor_that_scales_in_place_sees_each_observation_scaled_once():
     batch = batch_of([1], [0], [1])._replace(observations=th.ones(1, 1), next_observations=th.ones(1, 1))
     model.learner.step(batch)
     assert seen == [1, 1, 1]
+
+
+def test_an_action_is_off_policy_if_it_falls_short_of_the_best_legal_one_by_more_than_the_mean_error():
+    model = constant_model([5, 4.5, 1], [0, 0, 0], learning_rate=0)
+    batch = batch_of([4, 3.5, 0], [1, 1, 1], [1, 1, 1])._replace(actions=th.tensor([[0], [1], [2]]))
+    assert model.learner.step(batch).are_off_policy.tolist() == [False, False, True]
+    batch = batch._replace(masks=th.eye(3, dtype=th.bool), next_masks=th.eye(3, dtype=th.bool))
+    assert not model.learner.step(batch).are_off_policy.any()

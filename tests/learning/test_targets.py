@@ -51,7 +51,7 @@ def gradients(model, batch):
 @pytest.mark.parametrize("munchausen", [False, True])
 @pytest.mark.parametrize("head", HEADS)
 def test_a_sample_of_zero_weight_gives_no_gradient_but_has_a_priority(head, munchausen):
-    model = small_model(Noise(VECTOR), head=head, munchausen=munchausen, learning_rate=0)
+    model = small_model(Noise(VECTOR), head=head, munchausen=munchausen, auto_scale=False, learning_rate=0)
     (low, first), (high, second) = (gradients(model, batch_of([1, reward], [0, 1], [1, 0])) for reward in (3, 60))
     th.testing.assert_close(first, second, rtol=0, atol=0)
     assert any(gradient.any() for gradient in first)

@@ -79,7 +79,7 @@ def test_distributions_are_ascending_and_their_means_are_the_q_values(head):
 
 @pytest.mark.parametrize(("kwargs", "highest"), [({}, 100), ({"gamma": 0.9, "reward_clip": 3}, 30)])
 def test_the_default_support_holds_every_return_of_bounded_rewards(kwargs, highest, recwarn):
-    model = small_model(Counter(), head="categorical", **kwargs).learn(400)
+    model = small_model(Counter(), head="categorical", auto_scale=False, **kwargs).learn(400)
     assert model.support == (-highest, highest)
     assert model.logger.name_to_value["train/cut_off"] < 1e-3
     assert not recwarn
@@ -87,7 +87,8 @@ def test_the_default_support_holds_every_return_of_bounded_rewards(kwargs, highe
 
 @pytest.mark.parametrize("n_steps", [1, 3])
 def test_rewards_just_too_large_for_the_default_support_are_reported(n_steps):
-    model = small_model(Counter(reward=1.3), head="categorical", n_steps=n_steps, dueling=False, learning_rate=0)
+    fixed = {"auto_scale": False, "dueling": False, "learning_rate": 0}
+    model = small_model(Counter(reward=1.3), head="categorical", n_steps=n_steps, **fixed)
     model.q_net_target.q_net[-1].bias.data.view(2, -1)[:, -1] = 100
     model.tau = 0
     with pytest.warns(RuntimeWarning, match="beyond `support"):

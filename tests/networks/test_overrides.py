@@ -42,7 +42,7 @@ def with_bonus(how, **kwargs):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("how", ["forward", "hook"])
 def test_a_changed_q_value_is_the_one_that_acts_and_trains(how, head):
-    model, observations = with_bonus(how, head=head, gamma=0.5, n_steps=1), np.float32([[0], [1]])
+    model, observations = with_bonus(how, head=head, gamma=0.5, n_steps=1, auto_scale=False), np.float32([[0], [1]])
     q_values = model.q_net(th.tensor(observations)).detach().numpy()
     assert q_values[:, 1].min() > 45
     np.testing.assert_allclose(model.q_values(observations), q_values, atol=1e-4)

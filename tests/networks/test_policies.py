@@ -22,7 +22,7 @@ def test_dueling_centres_advantages_within_each_row():
     ],
 )
 def test_the_recipes_networks_have_their_published_sizes(policy, env, dueling, n_weights, n_flat):
-    network = small_model(env, policy, dueling=dueling).q_net
+    network = small_model(env, policy, dueling=dueling, layer_norm=False).q_net
     assert sum(weight.numel() for weight in network.parameters()) == n_weights
     assert next(layer for layer in network.modules() if isinstance(layer, th.nn.Linear)).in_features == n_flat
 

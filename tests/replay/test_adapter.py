@@ -43,7 +43,9 @@ class TaggedBuffer(ReplayBufferPlus):
 
 def test_a_subclass_of_our_buffer_gives_everything():
     buffer = (
-        small_model(Counter(), replay_buffer_class=TaggedBuffer, replay_buffer_kwargs={"tag": 7})
+        small_model(
+            Counter(), replay_buffer_class=TaggedBuffer, replay_buffer_kwargs={"tag": 7}, n_steps=5, prioritized=True
+        )
         .learn(40)
         .replay_buffer
     )

@@ -120,3 +120,14 @@ def test_random_operations_agree_with_plain_lists(seed):
             highest = max(highest, *new_priorities)
             for step, priority in zip(steps, new_priorities, strict=True):
                 step.priority = priority
+
+
+def test_a_return_stops_short_of_an_action_that_is_off_policy_until_that_is_overwritten():
+    buffer = add_steps(small_buffer(4, cut_returns=True), [1, 2, 4, 8])
+    buffer.mark_off_policy(np.array([0, 2]), np.array([True, True]))
+    batch = everything(buffer)
+    assert (flat(batch.rewards), flat(batch.next_observations)) == ([2, 2, 8, 8], [2, 2, 4, 4])
+    assert flat(batch.discounts) == [0.25, 0.5, 0.25, 0.5]
+    assert flat(everything(add_steps(buffer, [16])).rewards) == [16, 2, 12, 16]
+    buffer.cut_returns = False
+    assert flat(everything(buffer).rewards) == [16, 6, 12, 16]

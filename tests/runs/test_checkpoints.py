@@ -120,7 +120,7 @@ def test_native_games_and_envs_that_were_wrapped_otherwise_are_truncated_too(tmp
     def games():
         return VecMonitor(NativeAtariVecEnv("breakout", 2))
 
-    small_model(games(), "SmallCnnPolicy", checkpoint_dir=tmp_path / "native").learn(40, stop_at(20))
+    small_model(games(), "SmallCnnPolicy", train_freq=4, checkpoint_dir=tmp_path / "native").learn(40, stop_at(20))
     with pytest.warns(UserWarning, match="NativeAtariVecEnv cannot be captured"):
         assert DQNPlus.resume(tmp_path / "native", games()).num_timesteps == 40
     small_model(Counter(), checkpoint_dir=tmp_path).learn(40, stop_at(20))

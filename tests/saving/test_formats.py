@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import VECTOR, Counter, Rota, everything, flat
+from tests.toys import OLD_DEFAULTS, VECTOR, Counter, Rota, everything, flat
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -104,6 +104,6 @@ def test_a_script_resumes_by_itself_from_checkpoint_format_1(tmp_path):
     saved = DQNPlus.load(tmp_path / "checkpoint")
     settings = {name: getattr(saved, name) for name in ("seed", "buffer_size", "policy_kwargs", "learning_starts")}
     envs = VecNormalize(make_vec_env(Counter, 2))
-    model = DQNPlus("MlpPolicy", envs, checkpoint_dir=tmp_path, auto_resume=True, **settings).learn(80)
+    model = DQNPlus("MlpPolicy", envs, checkpoint_dir=tmp_path, auto_resume=True, **OLD_DEFAULTS | settings).learn(80)
     assert flat(everything(model.replay_buffer).observations)[::2] == list(range(40))
     assert model._num_timesteps_at_start == saved.num_timesteps

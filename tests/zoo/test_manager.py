@@ -152,10 +152,11 @@ def test_resume_says_what_is_missing(tmp_path):
 @pytest.mark.parametrize(("option", "n_updates"), [("", 125), ("--save-replay-buffer", 150)])
 def test_continuing_with_i_neither_explores_nor_warms_up_again(option, n_updates):
     """The first run makes 50 updates and the second 100, less half of the 50 that fall while a buffer refills."""
-    options = "--env CartPole-v1 -n 400 -params learning_starts:200"
+    Path("recipe.yml").write_text("default: {layer_norm: true}")
+    options = "--env CartPole-v1 -conf recipe.yml -n 400 -params learning_starts:200"
     zoo(f"{option} {options} layer_norm:False")  # The recipe says otherwise, but the saved network stands.
     zoo(f"-i logs/dqnplus/CartPole-v1_1/CartPole-v1.zip {options} exploration_fraction:0.9")
-    assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.05)
+    assert pd.read_csv("logs/dqnplus/CartPole-v1_2/training.csv")["epsilon"].max() == pytest.approx(0.01)
     assert DQNPlus.load("logs/dqnplus/CartPole-v1_2/CartPole-v1")._n_updates == n_updates
     assert ZooRun("logs/dqnplus/CartPole-v1_2").config["layer_norm"] is False
 
@@ -222,7 +223,7 @@ def test_a_study_keeps_the_recipe_and_any_trial_can_be_repeated():
         assert (trial.state.name, trial.user_attrs["seed"], "batch_size" in trial.params) == ("COMPLETE", 4, False)
         zoo(f"{options} --trial-id {trial.number} --eval-freq 300 -f again{trial.number}")
         tried = DQNPlus.load(f"trials/trial_{trial.number}/best_model")
-        assert (tried.policy.net_arch, tried.head) == ([64, 64], trial.params["head"])
+        assert (tried.policy.net_arch, tried.head) == ([128, 128], trial.params["head"])
         assert_same_weights(tried, DQNPlus.load(f"again{trial.number}/dqnplus/CartPole-v1_1/best_model"))
 
 

@@ -1,4 +1,0 @@
-# Constructor defaults, for either algorithm.
-default:
-  policy: MlpPolicy
-  n_timesteps: 100000

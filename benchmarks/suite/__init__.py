@@ -1,0 +1,1 @@
+"""How well the bare defaults learn: `python -m benchmarks.suite --help`."""
