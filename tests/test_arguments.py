@@ -56,7 +56,7 @@ def test_a_list_works_for_a_tuple():
         ("gamma", 1.5),
         ("learning_rate", -1),
         ("per_alpha", float("nan")),
-        ("per_beta", None),
+        ("gamma", None),
         ("prioritized", "proportionnal"),
         ("loss", "l1"),
         ("precision", "fp16"),

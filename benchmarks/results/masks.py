@@ -4,6 +4,7 @@ All have the gamma of 0.4 that sb3-contrib's own example uses.
 """
 
 import itertools
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -21,6 +22,7 @@ TASKS = [(20, 10, 1), (20, 10, 2), (80, 60, 1), (80, 60, 3), (80, 60, 10)]  # Ac
 WIDE = {"policy_kwargs": {"net_arch": [256]}}  # The default 64 units cannot tell 80 states apart well.
 # No action changes the next state, so all that counts is to try each one, and to remember it from one try.
 TUNED = {"exploration_final_eps": 1, "n_steps": 1, "prioritized": False, "train_freq": 1, "loss": "huber"}
+TUNED |= {"auto_scale": False, "layer_norm": False, "exploration": "epsilon_greedy"}
 CONTENDERS = {
     "MaskablePPO": MaskablePPO,
     "MaskablePPO, wide": partial(MaskablePPO, **WIDE),
@@ -42,7 +44,8 @@ def score(algorithm: Callable, n_actions: int, n_illegal: int, n_steps: int, see
 
 
 if __name__ == "__main__":
-    for (n_actions, n_illegal, n_rollouts), name, seed in itertools.product(TASKS, CONTENDERS, data.SEEDS):
+    names = sys.argv[1:] or CONTENDERS
+    for (n_actions, n_illegal, n_rollouts), name, seed in itertools.product(TASKS, names, data.SEEDS):
         n_steps = n_rollouts * ROLLOUT
         final = score(CONTENDERS[name], n_actions, n_illegal, n_steps, seed)
         task = f"{n_illegal} of {n_actions} illegal, {n_steps:,} steps"

@@ -32,6 +32,7 @@ class Scaler:
     """Call `before_update` and `after_update` around each gradient step. It keeps both networks' scales alike."""
 
     def __init__(self, policy: DQNPolicy) -> None:
+        self._policy = policy
         self._networks: list[Any] = [policy.q_net, policy.q_net_target]
         self._scale: ValueScale = self._networks[0].value_scale
         self._fits_support = self._networks[0].head.fits_support
@@ -70,9 +71,14 @@ class Scaler:
     @th.no_grad()
     def _fit_observations(self, batch: Batch) -> None:
         online, target = self._networks
-        if online.standardizer is not None:
+        if online.standardizer is not None and not (online.standardizer.n_fits and self._is_first_layer_frozen()):
             online.standardizer.fit(raw_features(online, batch.observations))
             th._foreach_copy_([*target.standardizer.buffers()], [*online.standardizer.buffers()])
+
+    def _is_first_layer_frozen(self) -> bool:
+        """Then it could not follow its inputs' statistics, and the user means it to stay as it is."""
+        has_rate = any(group["lr"] for group in self._policy.optimizer.param_groups)
+        return not (has_rate and next(self._networks[0].q_net.parameters()).requires_grad)
 
     @th.no_grad()
     def _set_unit(self, unit: float, keeps_values: bool = True) -> None:

@@ -157,3 +157,10 @@ def test_the_scales_are_saved_with_the_model_and_with_the_policy(head, tmp_path)
     np.testing.assert_array_equal(DQNPlus.load(tmp_path / "model").q_values([30.0]), model.q_values([30.0]))
     policy = type(model.policy).load(tmp_path / "policy", "cpu")
     assert flat(policy.q_net(th.tensor([[30.0]]))) == pytest.approx(model.q_values([30.0]), rel=1e-5)
+
+
+def test_the_inputs_of_a_frozen_first_layer_keep_their_scale():
+    model = small_model(Counter()).learn(40)
+    model.q_net.q_net[0].requires_grad_(False)
+    before = model.q_net.standardizer(th.tensor([[9.0]]))
+    assert model.learn(200).q_net.standardizer(th.tensor([[9.0]])) == before

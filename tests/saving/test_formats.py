@@ -107,3 +107,21 @@ def test_a_script_resumes_by_itself_from_checkpoint_format_1(tmp_path):
     model = DQNPlus("MlpPolicy", envs, checkpoint_dir=tmp_path, auto_resume=True, **OLD_DEFAULTS | settings).learn(80)
     assert flat(everything(model.replay_buffer).observations)[::2] == list(range(40))
     assert model._num_timesteps_at_start == saved.num_timesteps
+
+
+def test_format_5_opens_with_its_scales_support_and_cuts():
+    model = DQNPlus.load(FIXTURES / "model_v5", make_vec_env(Rota, 2), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v5.pkl")
+    assert model.q_values([3.0]) == pytest.approx([12.599463, 4.48491, 10.318277, 14.772377], abs=1e-4)
+    assert (model.q_net.head.high, model.q_net.value_scale.unit.item()) == pytest.approx((67.3729, 4.1172), abs=1e-4)
+    assert np.flatnonzero(model.replay_buffer.off_policy).tolist() == [8, 23]
+    assert model.learn(20, reset_num_timesteps=False)._n_updates == 12
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_an_older_model_gets_none_of_the_newer_defaults(version):
+    model = DQNPlus.load(FIXTURES / f"model_v{version}", device="cpu")
+    assert not any(
+        [model.auto_scale, model.cut_returns, model.lr_cooldown, model.replay_ratio, model.explore_until_reward]
+    )
+    assert model.exploration != "ez_greedy"
