@@ -30,9 +30,6 @@ BENCHMARKS = {
     "gpu-atari": Benchmark("gpu", ATARI, speeds("atari", {"SB3": SB3}) | tianshou_peer.contender("atari")),
     "gpu-impala": Benchmark("gpu", "Atari: Impala, batch 256 for 32 envs", speeds("impala", {"SB3": SB3}, n_envs=32)),
     "gpu-cartpole": Benchmark("gpu", "CartPole, batch 128 every 4 steps", speeds("cartpole", {"SB3": SB3})),
-    "gpu-graph": Benchmark(
-        "gpu_tricks", "`cuda_graph`, on Atari", without("cuda_graph", partial(steps_per_second, "on", "atari"))
-    ),
     "gpu-device": Benchmark("gpu_tricks", "`device`, on CartPole", without("device", ON_CARTPOLE)),
     "gpu-calls": Benchmark(
         "gpu_calls",

@@ -33,7 +33,6 @@ from sb3_dqnplus.arguments import (
 
 TRICKS = (
     "tape",
-    "cuda_graph",
     "channels_last",
     "bf16",
     "distinct_images",

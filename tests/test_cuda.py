@@ -14,7 +14,6 @@ pytestmark = [
     pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA"),
     pytest.mark.filterwarnings("ignore:Returns reach beyond"),
 ]
-RANDOM = {"head": "implicit", "noisy": True}
 NETWORKS = [
     ("MlpPolicy", VECTOR, {}),
     ("MlpPolicy", spaces.MultiDiscrete([2, 3]), {"head": "quantile", "munchausen": True, "double_q": False}),
@@ -31,7 +30,6 @@ def without_tf32():
 
 
 def assert_same_updates(first, second, space, **tolerances):
-    """Weights move between the updates, so that a graph which has kept old ones is caught."""
     first.learn(40)
     for number in range(3):
         for weight in first.policy.parameters():
@@ -54,29 +52,11 @@ def test_updates_and_q_values_are_the_cpus(policy, space, kwargs, accelerate):
     env, kwargs = ActionMasker(Noise(space), lambda _: [1, 0, 1]), kwargs | {"precision": "fp32", "learning_rate": 0}
     gpu = small_model(env, policy, device="cuda", accelerate=accelerate, **kwargs)
     assert_same_updates(gpu, small_model(env, policy, accelerate=False, **kwargs), space, rtol=1e-3, atol=1e-4)
-    assert bool(gpu.learner.fast_update()._tapes._tapes) == accelerate
-
-
-@pytest.mark.parametrize(
-    ("policy", "space", "kwargs"), [("MlpPolicy", VECTOR, RANDOM), ("CnnPolicy", IMAGE, RANDOM | {"random_shift": 2})]
-)
-def test_a_graph_draws_the_same_noise_and_lowers_the_same_weights(policy, space, kwargs):
-    graphed, eager = (
-        small_model(Noise(space), policy, device="cuda", learning_rate=0, accelerate=tricks, **kwargs)
-        for tricks in (True, ["channels_last", "bf16"])
-    )
-    assert_same_updates(graphed, eager, space, rtol=1e-2, atol=1e-3)
 
 
 def test_noise_differs_from_one_prediction_to_the_next():
     model = small_model(Noise(VECTOR), device="cuda", noisy=True, noisy_std=2)
     assert {int(model.predict([0.0])[0]) for _ in range(100)} == {0, 1, 2}
-
-
-def test_a_result_that_the_user_still_holds_does_not_break_the_capture():
-    model = small_model(Counter(), device="cuda")
-    held = model.q_net(th.ones(1, 1, device="cuda"))
-    assert model.learn(40).q_values([1.0]) != pytest.approx(held[0].tolist())
 
 
 def test_predict_takes_batches_of_any_size_under_the_users_own_modes():
@@ -95,7 +75,7 @@ def test_a_cnn_learns(head):
     np.testing.assert_allclose(model.q_values(Lamp.IMAGES), np.eye(2), atol=0.15)
 
 
-@pytest.mark.parametrize("kwargs", [{}, RANDOM])
+@pytest.mark.parametrize("kwargs", [{}, {"head": "implicit", "noisy": True}])
 def test_an_mlp_resumes_bit_for_bit(kwargs, tmp_path):
     small_model(Counter(7), device="cuda", checkpoint_dir=tmp_path, **kwargs).learn(100, stop_at(50))
     resumed = DQNPlus.resume(tmp_path, Counter(7), device="cuda")

@@ -18,8 +18,6 @@ LARGEST_PADDING = 64
 class FastInference(FastNetworks):
     def __init__(self, policy: DQNPolicy, config: AccelerationConfig) -> None:
         super().__init__(policy, ["q_net"], config)
-        if self.has_images:  # Each tape holds the memory of a forward pass.
-            self.largest_taped_batch = min(self.largest_taped_batch, LARGEST_PADDING)
         self._tapes_in_use = Lock()  # A tape has one set of buffers, and servers predict from many threads.
 
     def q_values(self, arrays: dict[Any, np.ndarray], size: int) -> np.ndarray:
@@ -30,10 +28,7 @@ class FastInference(FastNetworks):
             if size > 2 and noise is None:
                 n_rows += -size % min(1 << (size - 1).bit_length(), LARGEST_PADDING)
             with self._tapes_in_use:
-                if self.on_cuda:
-                    if graph := self._tapes.find(self._forward, tensors := self.as_tensors(arrays), n_rows, noise):
-                        return graph.play(tensors)[:size].cpu().numpy()
-                elif tape := self._tapes.find(self._compute, arrays, n_rows, noise):
+                if tape := self._tapes.find(self._compute, arrays, n_rows, noise):
                     return tape.play(arrays)[:size].copy()
         return self._compute(self.as_tensors(arrays))
 
@@ -41,10 +36,7 @@ class FastInference(FastNetworks):
         device = self._policy.device
         return {key: th.tensor(np.ascontiguousarray(array), device=device) for key, array in arrays.items()}
 
-    def _compute(self, parts: dict[Any, th.Tensor]) -> np.ndarray:
-        return self._forward(parts).cpu().numpy()
-
     @th.no_grad()
-    def _forward(self, parts: dict[Any, th.Tensor]) -> th.Tensor:
+    def _compute(self, parts: dict[Any, th.Tensor]) -> np.ndarray:
         self._policy.set_training_mode(False)
-        return self._policy.q_net(self.prepare(join(parts))).float()
+        return self._policy.q_net(self.prepare(join(parts))).float().cpu().numpy()

@@ -56,11 +56,8 @@ class FastNetworks:
         self.has_images = has_image_layers(q_nets[0])
         self.is_plain = all(each.is_plain for each in self.fingerprints)
         kinds = {(weight.device.type, weight.dtype) for each in self.fingerprints for weight in each.weights}
-        self.on_cuda = kinds == {("cuda", th.float32)}
-        self._tapes, self.largest_taped_batch = Tapes(self.on_cuda), 0
-        if self.is_plain and self.on_cuda and config.uses("cuda_graph"):
-            self.largest_taped_batch = LARGEST_TAPED_BATCH
-        elif self.is_plain and kinds == {("cpu", th.float32)} and config.uses("tape"):
+        self._tapes, self.largest_taped_batch = Tapes(), 0
+        if self.is_plain and kinds == {("cpu", th.float32)} and config.uses("tape"):
             # Which images repeat differs from batch to batch.
             self.largest_taped_batch = 1 if self.has_images else LARGEST_TAPED_BATCH
 

@@ -16,7 +16,6 @@ import torch as th
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from sb3_dqnplus.acceleration.cuda_graph import CudaGraph
 from sb3_dqnplus.acceleration.kernels import calls_for, may_use_blas_threads
 from sb3_dqnplus.acceleration.threads import one_blas_thread
 
@@ -80,14 +79,13 @@ class Tape:
 class Tapes:
     """The tapes of one function, which must do the same operations on the same weights whatever its tensors hold."""
 
-    def __init__(self, on_cuda: bool) -> None:
-        self._record: Any = CudaGraph if on_cuda else Tape
-        self._tapes: dict[tuple, Any] = {}
+    def __init__(self) -> None:
+        self._tapes: dict[tuple, Tape] = {}
         self._last: tuple[Any, Any] = None, None
 
     def find(
-        self, function: Callable[[Any], Any], arrays: dict[Any, Any], n_rows: int | None = None, mode: Hashable = None
-    ) -> Any:
+        self, function: Callable[[Any], Any], arrays: Arrays, n_rows: int | None = None, mode: Hashable = None
+    ) -> Tape | None:
         """The tape for such inputs, or None if there is no room for another. Each `mode` may do other operations."""
         if (asked := (mode, n_rows, *arrays, *map(_layout, arrays.values()))) == self._last[0]:
             return self._last[1]
@@ -95,6 +93,6 @@ class Tapes:
         signature = (mode, n_rows, *[(name, array.shape[first_axis:], array.dtype) for name, array in arrays.items()])
         if (tape := self._tapes.get(signature)) is None and len(self._tapes) < MOST_TAPES:
             # Even the first result is played back, so that rounding does not depend on when a tape was recorded.
-            tape = self._tapes[signature] = self._record(function, arrays, n_rows)
+            tape = self._tapes[signature] = Tape(function, arrays, n_rows)
         self._last = asked, tape
         return tape

@@ -10,7 +10,6 @@ import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus.acceleration.compiling import compiled
-from sb3_dqnplus.acceleration.cuda_graph import detach_from_old_graphs
 from sb3_dqnplus.acceleration.fingerprint import have_hooks, requires_grad
 from sb3_dqnplus.acceleration.images import has_native_bf16
 from sb3_dqnplus.acceleration.network import FastNetworks
@@ -51,7 +50,7 @@ class FastUpdate(FastNetworks):
         self._device_type = policy.device.type
         is_compiled = config.compile and bool(config.accelerate)
         self._loss = compiled(loss) if is_compiled else loss
-        if is_compiled or not is_loss_plain or (self.has_images and not self.on_cuda):
+        if is_compiled or not is_loss_plain or self.has_images:
             self.largest_taped_batch = 0
         if config.uses("heap"):
             keep_freed_memory()
@@ -71,8 +70,6 @@ class FastUpdate(FastNetworks):
             inputs = batch.columns()
 
             def record(columns: Columns) -> T:
-                if self.on_cuda:
-                    detach_from_old_graphs(self.online.weights)
                 return differentiate(batch.with_columns(columns))
 
             if not any(map(requires_grad, inputs.values())) and (tape := self._tapes.find(record, inputs)):

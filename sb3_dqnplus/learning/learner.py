@@ -129,8 +129,8 @@ class Learner:
         if n_due:
             fast = self.fast_update()
             fast.move_target(1 - (1 - self.config.tau) ** n_due)
-            if fast.online.buffers:  # Such as batch norm's statistics.
-                th._foreach_copy_(fast.target.buffers, fast.online.buffers)
+            for online, target in zip(fast.online.buffers, fast.target.buffers, strict=True):
+                target.copy_(online)  # Such as batch norm's statistics.
 
     def state_dict(self) -> dict[str, Any]:
         return {

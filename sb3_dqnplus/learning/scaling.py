@@ -73,7 +73,8 @@ class Scaler:
         online, target = self._networks
         if online.standardizer is not None and not (online.standardizer.n_fits and self._is_first_layer_frozen()):
             online.standardizer.fit(raw_features(online, batch.observations))
-            th._foreach_copy_([*target.standardizer.buffers()], [*online.standardizer.buffers()])
+            for statistic, copy in zip(online.standardizer.buffers(), target.standardizer.buffers(), strict=True):
+                copy.copy_(statistic)
 
     def _is_first_layer_frozen(self) -> bool:
         """Then it could not follow its inputs' statistics, and the user means it to stay as it is."""
@@ -87,7 +88,8 @@ class Scaler:
             return
         for network in self._networks:
             if changes_layer:
-                th._foreach_mul_([*network.q_net[-1].parameters()], network.value_scale.unit.item() / unit)
+                for weight in network.q_net[-1].parameters():
+                    weight.mul_(network.value_scale.unit.item() / unit)
             network.value_scale.unit.fill_(unit)
 
     def _may_change_last_layer(self) -> bool:

@@ -111,8 +111,9 @@ def test_seeds_share_a_mean_and_a_band(tmp_path):
 
 @pytest.mark.parametrize(("length", "obtained"), [(1000, 2 + 8 / 2**6), (1, 6)])
 def test_predictions_are_set_against_the_rewards_that_followed(length, obtained):
-    model = small_model(make_vec_env(lambda: Counter(length), 2), gamma=0.5, dueling=False, learning_rate=0).learn(700)
-    model.q_net.q_net[-1].load_state_dict({"weight": th.zeros(2, 64), "bias": th.full((2,), 10.0)})
+    envs = make_vec_env(lambda: Counter(length), 2)
+    model = small_model(envs, gamma=0.5, dueling=False, auto_scale=False, learning_rate=0).learn(700)
+    model.q_net.q_net[-1].load_state_dict({"weight": th.zeros(2, 128), "bias": th.full((2,), 10.0)})
     assert predicted_and_obtained(model, 100) == pytest.approx((10, obtained))
     assert greedy_values(model, Counter(3), 6) == pytest.approx((10, (4 + 6 + 10) / 3))
 
@@ -139,8 +140,8 @@ def test_a_gif_covers_a_whole_episode_with_legal_moves(length, n_frames, tmp_pat
 
 
 def test_a_model_trained_in_python_gets_the_same_page_and_logging_changes_nothing(tmp_path):
-    model = small_model(Monitor(Noise(MIXED), str(tmp_path)), "MultiInputPolicy").learn(208, TrainingLog(tmp_path))
-    unlogged = small_model(Noise(MIXED), "MultiInputPolicy").learn(208)
+    model = small_model(Monitor(Noise(MIXED), str(tmp_path)), "MultiInputPolicy").learn(224, TrainingLog(tmp_path))
+    unlogged = small_model(Noise(MIXED), "MultiInputPolicy").learn(224)
     assert np.array_equal(*(each.q_net.parameters_to_vector() for each in (model, unlogged)))
     page = write_report([read_run(tmp_path)], tmp_path, model, Noise(MIXED)).read_text("utf-8")
     assert (page.count("<img"), page.count("<video")) == (3, 1)
