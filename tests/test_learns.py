@@ -14,7 +14,7 @@ def score(model):
 
 def test_the_defaults_learn_to_balance():
     """Random play lasts 22 steps."""
-    assert score(DQNPlus("MlpPolicy", "CartPole-v1", seed=0).learn(20_000)) > 150
+    assert score(DQNPlus("MlpPolicy", "CartPole-v1", seed=0).learn(10_000)) > 150
 
 
 def test_the_defaults_learn_from_images():
@@ -24,7 +24,7 @@ def test_the_defaults_learn_from_images():
 
 
 def test_short_sessions_without_the_buffer_go_on_learning(tmp_path):
-    DQNPlus("MlpPolicy", "CartPole-v1", learning_starts=500, seed=0).learn(10_000).save(tmp_path / "model")
+    DQNPlus("MlpPolicy", "CartPole-v1", learning_starts=500, seed=0).learn(6000).save(tmp_path / "model")
     for _ in range(10):
         model = DQNPlus.load(tmp_path / "model", make_vec_env("CartPole-v1"))
         n_updates = model._n_updates

@@ -167,7 +167,7 @@ def test_a_copied_model_trains_its_own_weights():
 
 
 def test_many_threads_may_predict_at_once():
-    model = small_model(Noise(VECTOR))
+    model = small_model(Noise(VECTOR), hidden_size=64)  # In wider layers, BLAS's rounding can depend on the thread.
     observations = np.random.randn(400, 50, 1).astype(np.float32)
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(
