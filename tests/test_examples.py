@@ -20,6 +20,7 @@ GUIDE = ROOT / "docs" / "your-own-env.md"
         ("ms_pacman.py", ["--steps", 200, "--games", 1], r"Mean score: \d"),
     ],
 )
+@pytest.mark.slow
 def test_examples_run(script, options, result, tmp_path):
     assert re.search(result, run_python(ROOT / "examples" / script, *options, cwd=tmp_path))
     assert list(tmp_path.glob("*.zip"))

@@ -117,7 +117,6 @@ def test_every_head_and_target_rule_learns_the_exact_values(head, munchausen, do
         train_freq=1,
         exploration_final_eps=1,
         policy_kwargs={"net_arch": [32]},
-        layer_norm=False,
         seed=0,
         head=head,
         n_atoms=11,

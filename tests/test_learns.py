@@ -1,6 +1,7 @@
 """Whole runs, to a score."""
 
 import numpy as np
+import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -23,6 +24,7 @@ def test_the_defaults_learn_from_images():
     )
 
 
+@pytest.mark.slow
 def test_short_sessions_without_the_buffer_go_on_learning(tmp_path):
     DQNPlus("MlpPolicy", "CartPole-v1", learning_starts=500, seed=0).learn(6000).save(tmp_path / "model")
     for _ in range(10):

@@ -52,6 +52,7 @@ def test_every_switch_stays_in_that_one_graph(head):
     th.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_compiling_without_a_compiler_says_so(tmp_path):
     script = """
 from sb3_dqnplus import DQNPlus

@@ -96,6 +96,7 @@ def test_atari_frames_makes_actions_as_sticky_as_the_id_says(env_id, stickiness)
     assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0
 
 
+@pytest.mark.slow
 def test_without_opencv_only_atari_fails_and_says_what_to_install(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     script = """

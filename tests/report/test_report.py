@@ -139,6 +139,7 @@ def test_a_gif_covers_a_whole_episode_with_legal_moves(length, n_frames, tmp_pat
         assert gif.n_frames == n_frames
 
 
+@pytest.mark.slow
 def test_a_model_trained_in_python_gets_the_same_page_and_logging_changes_nothing(tmp_path):
     model = small_model(Monitor(Noise(MIXED), str(tmp_path)), "MultiInputPolicy").learn(224, TrainingLog(tmp_path))
     unlogged = small_model(Noise(MIXED), "MultiInputPolicy").learn(224)

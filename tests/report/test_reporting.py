@@ -67,6 +67,7 @@ def test_steps_are_the_agents_and_not_frames(tmp_path):
     assert 100 < read_run(tmp_path).episodes["steps"].max() <= 400
 
 
+@pytest.mark.slow
 def test_the_atari_recipe_is_shown_by_a_fresh_process(tmp_path):
     zoo(f"--env ALE/Breakout-v5 -n 8 -f {tmp_path} --eval-episodes 0 -params n_envs:2")
     script = "from sb3_dqnplus.report import episode; episode.MOST_STEPS = 5; from sb3_dqnplus.cli import main; main()"
@@ -80,6 +81,7 @@ def test_a_folder_without_a_run_is_named(folder, message, tmp_path):
         main(["report", str(tmp_path / folder)])
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_and_shows_the_page(tmp_path):
     code = """
 from sb3_dqnplus import DQNPlus, make_report

@@ -49,17 +49,20 @@ def test_enjoy(folder, env_id, options, printed):
 
 
 @pytest.mark.parametrize("env_id", [LAKE, PACMAN])
+@pytest.mark.slow
 def test_record_video(folder, env_id):
     zoo("record_video", "--algo", "dqnplus", "--env", env_id, "-f", "logs", "-n", 10, cwd=folder)
     assert next(saved(folder, env_id).parent.glob("videos/*.mp4")).stat().st_size > 1000
 
 
+@pytest.mark.slow
 def test_the_rl_zoo3_command_continues_a_run_with_its_buffer(folder):
     command = shutil.which("rl_zoo3", path=sysconfig.get_path("scripts"))
     arguments = ["--algo", "dqnplus", "--env", LAKE, "-i", saved(folder, LAKE), "-f", "continued", *BRIEFLY]
     assert "Loading replay buffer" in run_python("train", *arguments, cwd=folder, env=HEADLESS, python=command)
 
 
+@pytest.mark.slow
 def test_plot_scripts(folder):
     shutil.copytree(saved(folder, LAKE).parent, saved(folder, LAKE, run=2).parent)  # The last script wants two runs.
     zoo("plots.plot_train", "-a", "dqnplus", "-e", LAKE, "-f", "logs", "-y", "success", "-w", 2, cwd=folder)
@@ -70,6 +73,7 @@ def test_plot_scripts(folder):
     assert LAKE in zoo("plots.plot_from_file", "-i", "curves.pkl", "--skip-timesteps", cwd=folder)
 
 
+@pytest.mark.slow
 def test_native_atari_envs_work_from_a_config(tmp_path):
     (tmp_path / "native.yml").write_text(
         "atari: {policy: CnnPolicy, n_timesteps: 1, vec_env_wrapper: sb3_dqnplus.envs.native_atari.use_native_atari}"

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.toys import run_python
 
 
@@ -36,6 +38,7 @@ print(before, "dqnplus" in rl_zoo3.ALGOS)
     assert output.splitlines()[-1] == "False True"
 
 
+@pytest.mark.slow
 def test_a_fault_of_ours_does_not_break_another_algorithm(tmp_path):
     (tmp_path / "xxhash.py").write_text("raise RuntimeError('broken on purpose')")
     arguments = ["--algo", "ppo", "--env", "CartPole-v1", "-n", 64, "-params", "n_envs:1"]
