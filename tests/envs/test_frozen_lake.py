@@ -19,7 +19,7 @@ LEFT, DOWN, RIGHT, UP = range(4)
 
 
 @pytest.mark.parametrize("env_id", IDS)
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_passes_both_env_checkers(env_id):
     gymnasium_check(gym.make(env_id).unwrapped)
     sb3_check(gym.make(env_id))

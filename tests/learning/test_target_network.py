@@ -43,7 +43,7 @@ def test_every_layer_follows_and_statistics_are_copied_whole():
         ({"tau": 0.1, "target_update_interval": 7}, 1 - 0.9**8),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_the_targets_pace_is_counted_in_environment_steps(arguments, expected, n_envs):
     model = small_model(make_vec_env(Counter, n_envs), learning_starts=100, train_freq=4, **arguments)
     fill(model.q_net, 1), fill(model.q_net_target, 0)

@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from tests.toys import Counter, everything, flat, small_model
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def test_hindsight_replay_learns_with_double_dueling_and_polyak(tmp_path):

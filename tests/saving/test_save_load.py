@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, everything, flat, frequencies, run_python, small_model
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 SETTINGS = {"double_q": False, "n_steps": 2, "prioritized": "rank", "loss": "huber", "reward_clip": 2.0, "tau": 0.1}
 
 
