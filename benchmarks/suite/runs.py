@@ -1,5 +1,6 @@
 """One run of one contender on one task, on one thread."""
 
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -77,6 +78,7 @@ def _greedy_action(model: Any, obs: Any) -> Any:
 
 def _prepare_process() -> None:
     th.set_num_threads(1)
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"  # For SBX.
     warnings.simplefilter("ignore")  # Other people's envs have much to say.
 
 
