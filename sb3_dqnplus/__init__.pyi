@@ -21,12 +21,15 @@ from .networks.heads import Head as Head
 from .networks.heads import ImplicitHead as ImplicitHead
 from .networks.heads import LossOutput as LossOutput
 from .networks.heads import QuantileHead as QuantileHead
+from .networks.policies import CnnLstmPolicy as CnnLstmPolicy
 from .networks.policies import CnnPolicy as CnnPolicy
 from .networks.policies import DQNPlusPolicy as DQNPlusPolicy
 from .networks.policies import FrozenLakePolicy as FrozenLakePolicy
 from .networks.policies import ImpalaPolicy as ImpalaPolicy
+from .networks.policies import MlpLstmPolicy as MlpLstmPolicy
 from .networks.policies import MlpPolicy as MlpPolicy
 from .networks.policies import MsPacmanPolicy as MsPacmanPolicy
+from .networks.policies import MultiInputLstmPolicy as MultiInputLstmPolicy
 from .networks.policies import MultiInputPolicy as MultiInputPolicy
 from .networks.policies import SmallCnnPolicy as SmallCnnPolicy
 from .networks.q_network import QNetworkPlus as QNetworkPlus
@@ -39,5 +42,7 @@ from .report.page import write_report as write_report
 from .report.runs import read_run as read_run
 from .reporting import make_report as make_report
 from .runs.training_log import TrainingLog as TrainingLog
+from .vec_envs.masks import MasksFromInfo as MasksFromInfo
+from .vec_envs.plain import PlainObservations as PlainObservations
 
 __version__: str

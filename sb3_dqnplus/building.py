@@ -14,7 +14,7 @@ from sb3_dqnplus import defaults
 from sb3_dqnplus.config import RULES, NetworkConfig, Settings, TrainingConfig, clean
 from sb3_dqnplus.formats.pickles import MissingCodeError
 from sb3_dqnplus.networks.heads import CategoricalHead, head_factory
-from sb3_dqnplus.networks.policies import DQNPlusPolicy
+from sb3_dqnplus.networks.policies import DQNPlusPolicy, MlpLstmPolicy
 from sb3_dqnplus.replay import adapter, room
 from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.vec_envs import masks
@@ -35,6 +35,8 @@ def completed(given: dict[str, Any]) -> Settings:
     for name in ("checkpoint_interval", "auto_resume"):
         if settings[name] and not settings["checkpoint_dir"]:
             raise ValueError(f"`{name}={given[name]}` needs a `checkpoint_dir`.")
+    if settings["sequence_length"] and not issubclass(given["policy_class"], MlpLstmPolicy):
+        raise ValueError("`sequence_length` needs a policy with memory, such as 'MlpLstmPolicy'.")
     return Settings.of_clean(settings)
 
 
@@ -68,7 +70,7 @@ def make_buffer(model: Any, settings: Settings) -> ReplayBuffer:
     # A model that only plays never fills its buffer. SB3's own buffers warn of a size that was asked for.
     if model.env is not None and (is_ours or model._buffer_size_is_default):
         has_masks = settings.training.use_masking and masks.has_masks(model.env)
-        each = room.least_bytes(model.observation_space, ActionCodec(model.action_space).n_choices * has_masks, is_ours)
+        each = room.least_bytes(model.observation_space, model.action_space, has_masks, is_ours)
         size = room.fitting_size(size, each, model._buffer_size_is_default)
     buffer = buffer_class(
         size,
@@ -126,7 +128,7 @@ def _network_arguments(model: Any, config: NetworkConfig) -> dict[str, Any]:
             raise ValueError(
                 f"{policy_class.__name__} cannot give `{name}={settings[name]!r}`. Pass `{name}={off!r}`, or {derive}."
             )
-    if not ActionCodec(model.action_space).is_identity:
+    if not ActionCodec(model.action_space, branching=True).is_identity:
         raise ValueError(f"{policy_class.__name__} cannot act in {model.action_space}: {derive}.")
     return {}
 

@@ -100,6 +100,7 @@ class NetworkConfig(Config):
     layer_norm: bool | str = _setting(False, SWITCH | choice("torch_activations"))
     auto_scale: bool = _setting(False, SWITCH)
     hidden_size: int = _setting(64, count(1))
+    branching: bool = _setting(False, SWITCH)
 
     @override
     def update(self, **settings: Any) -> None:
@@ -125,7 +126,7 @@ class ActorConfig(Config):
 
 @dataclass
 class ReplayConfig(Config):
-    """How transitions are sampled. Nothing stored depends on these, so they can change at any time."""
+    """How transitions are sampled. No stored transition depends on these, so they can change at any time."""
 
     n_steps: int = _setting(5, count(1))
     cut_returns: bool = _setting(False, SWITCH)
@@ -138,6 +139,8 @@ class ReplayConfig(Config):
     per_beta: float = _setting(0.4, FRACTION)
     per_eps: float = _setting(1e-6, NON_NEGATIVE)
     greedy_fraction: float = _setting(0.6, FRACTION)
+    sequence_length: int | None = _setting(None, count(1) | NONE)
+    burn_in: int = _setting(8, count(0))
 
 
 @dataclass

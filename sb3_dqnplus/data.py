@@ -1,8 +1,9 @@
 """Named columns: all that the actor, the replay and the learner know of each other.
 
-A column leads with its batch axis, so a time axis can follow it. Actions end in an axis of branches, of length 1.
+A column leads with its batch axis. Actions are the env's own, with a last axis for their parts.
 """
 
+from operator import attrgetter
 from typing import Any, NamedTuple, Self, override
 
 import numpy as np
@@ -51,6 +52,13 @@ class Batch(_BatchFields):
     # The (B, actions) legal actions where each return starts and stops, if the env has masks.
     masks: th.Tensor | None = None
     next_masks: th.Tensor | None = None
+    # For a recurrent network, the transitions come from S sequences. `histories` has all their observations: the first
+    # of each, then the second, and so on. They start from (S, size) `states`, whose size is 0 if all are zeros.
+    histories: PyTorchObs | None = None
+    states: th.Tensor | None = None
+    # (B,) the rows of `histories` at which each return starts and stops.
+    rows: th.Tensor | None = None
+    next_rows: th.Tensor | None = None
     # How many transitions the buffer had been given, which tells it later what has been overwritten since.
     sampled_at: int | None = None
 
@@ -63,7 +71,7 @@ class Batch(_BatchFields):
     def columns(self) -> Columns:
         """Every tensor, by its column's name and, within a Dict observation, its key."""
         columns: Columns = {}
-        for name, whole in zip(_TENSOR_NAMES, (*self[:-1], self.masks, self.next_masks), strict=True):
+        for name, whole in zip(_TENSOR_NAMES, _tensors_of(self), strict=True):
             if isinstance(whole, dict):
                 columns |= {(name, key): part for key, part in whole.items()}
             elif whole is not None:
@@ -78,4 +86,5 @@ class Batch(_BatchFields):
         return self._replace(**{name: join(parts) for name, parts in wholes.items()})
 
 
-_TENSOR_NAMES = (*Batch._fields[:-1], "masks", "next_masks")
+_TENSOR_NAMES = (*Batch._fields[:-1], "masks", "next_masks", "histories", "states", "rows", "next_rows")
+_tensors_of = attrgetter(*_TENSOR_NAMES)

@@ -4,13 +4,13 @@ import inspect
 from types import MappingProxyType
 from typing import Any
 
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
 from sb3_dqnplus.config import LearnerConfig, NetworkConfig, ReplayConfig, TrainingConfig, clean
-from sb3_dqnplus.networks.policies import ALIASES, DQNPlusPolicy
+from sb3_dqnplus.networks.policies import ALIASES, DQNPlusPolicy, MlpLstmPolicy, suits_nature_cnn
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
+from sb3_dqnplus.spaces.actions import n_joint_actions
 from sb3_dqnplus.spaces.observations import image_keys, split_space
 
 # `DQNPlus("MlpPolicy", env, **PLAIN_DQN)` is the algorithm of SB3's `DQN("MlpPolicy", env)`.
@@ -23,6 +23,10 @@ PLAIN_DQN = MappingProxyType(
 
 FOR_VECTORS = {"learning_rate": 2e-3, "batch_size": 128, "replay_ratio": 1 / 4}
 FOR_IMAGES = {"learning_rate": 5e-4, "batch_size": 128, "replay_ratio": 1 / 16}
+# Neighbouring steps are alike, so an LSTM gets batches this many times as large, and as many times fewer.
+SEQUENCE_LENGTH, LARGER_FOR_SEQUENCES = 32, 4
+# Up to this many joint actions are each given an output.
+MOST_WITHOUT_BRANCHES = 128
 # Without LayerNorm, a network needs this share of the rate.
 RATE_WITHOUT_LAYER_NORM = 0.5
 TAU_PER_UPDATE = 0.04
@@ -88,8 +92,10 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     buffer_class, is_noisy = given["replay_buffer_class"], clean("noisy", given["noisy"])
     given = given | {"n_steps": given["replay_buffer_kwargs"].get("n_steps")} if given["n_steps"] is None else given
     tunes_priorities = any(given[name] is not None for name in OF_PRIORITIES)
+    action_space = given["action_space"]
     defaults: dict[str, Any] = {
-        **(FOR_IMAGES if _sees_images(extractor, given["observation_space"]) else FOR_VECTORS),
+        **_pace(_sees_images(extractor, given["observation_space"]), issubclass(given["policy_class"], MlpLstmPolicy)),
+        "branching": bool(action_space.shape) and n_joint_actions(action_space) > MOST_WITHOUT_BRANCHES,
         "auto_scale": is_ours,
         "layer_norm": is_stock,
         "hidden_size": 128 if is_stock else NetworkConfig.hidden_size,
@@ -116,15 +122,25 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     return defaults | {"tau": tau_for(ratio) if given["target_update_interval"] is None else 1.0}
 
 
+def _pace(sees_images: bool, has_memory: bool) -> dict[str, Any]:
+    pace: dict[str, Any] = dict(FOR_IMAGES if sees_images else FOR_VECTORS)
+    if has_memory:
+        pace["batch_size"] *= LARGER_FOR_SEQUENCES
+        pace["replay_ratio"] /= LARGER_FOR_SEQUENCES
+        pace["sequence_length"] = SEQUENCE_LENGTH
+    return pace
+
+
 def _extractor(given: dict[str, Any]) -> Any:
-    default = getattr(given["policy_class"], "default_extractor", None)
+    policy_class, space = given["policy_class"], given["observation_space"]
+    default = policy_class.extractor_for(space) if issubclass(policy_class, DQNPlusPolicy) else None
     return given["policy_kwargs"].get("features_extractor_class", default)
 
 
 def _sees_images(extractor: Any, space: Any) -> bool:
     """A grid that is flattened is a vector like any other."""
     if extractor is CombinedExtractor:
-        return any(map(is_image_space, split_space(space).values()))
+        return any(map(suits_nature_cnn, split_space(space).values()))
     return extractor is not FlattenExtractor and bool(image_keys(space))
 
 

@@ -1,6 +1,5 @@
 """DQNPlus: joins an actor, a replay and a learner behind the interface of SB3's DQN."""
 
-import inspect
 import math
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, override
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
@@ -41,6 +40,7 @@ from sb3_dqnplus.config import (
 )
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
+from sb3_dqnplus.networks.memory import State
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
@@ -49,16 +49,25 @@ from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
 from sb3_dqnplus.runs.run import Run
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER
 from sb3_dqnplus.saving import buffers, models, normalization, optimizers
-from sb3_dqnplus.spaces.actions import ActionCodec
-from sb3_dqnplus.spaces.observations import Observations
-from sb3_dqnplus.training import loop
+from sb3_dqnplus.spaces.actions import EnvActions
+from sb3_dqnplus.spaces.layouts import layout_of
+from sb3_dqnplus.spaces.observations import Observations, split
+from sb3_dqnplus.training import loop, steps
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
 from sb3_dqnplus.vec_envs.endings import Stepper
+from sb3_dqnplus.vec_envs.plain import with_plain_observations
+
+
+class _AnySpaces(OffPolicyAlgorithm):
+    """Comes between SB3's DQN and its base, and lifts its limits on the action space and on a policy's observations."""
+
+    def __init__(self, policy: Any, *args: Any, supported_action_spaces: Any, **kwargs: Any) -> None:
+        super().__init__(self._get_policy_from_name(policy) if isinstance(policy, str) else policy, *args, **kwargs)
 
 
 @with_settings_as_attributes
-class DQNPlus(DQN):
+class DQNPlus(DQN, _AnySpaces):
     """Deep Q-Network with double targets, n-step returns, a dueling network, prioritized replay and Polyak updates.
 
     It learns the value Q(s, a) of each discrete action by regression on replayed transitions, towards
@@ -79,17 +88,20 @@ class DQNPlus(DQN):
     Quantile heads: Dabney et al. (2018), https://arxiv.org/abs/1710.10044 and https://arxiv.org/abs/1806.06923
     Value scaling: van Hasselt et al. (2016), https://arxiv.org/abs/1602.07714
     Held exploration: Dabney et al. (2021), https://arxiv.org/abs/2006.01782
+    Branches: Seyde et al. (2023), https://arxiv.org/abs/2210.12566
+    Recurrent replay: Kapturowski et al. (2019), https://openreview.net/forum?id=r1lyTjAqYX
     Munchausen targets: Vieillard et al. (2020), https://arxiv.org/abs/2007.14430
 
-    :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for Dict observations, another
-        of `policy_aliases`, or a class.
-    :param env: An env with `Discrete` actions, a vector env of them, or a gymnasium id.
+    :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for observations in parts; the
+        same with memory, such as "MlpLstmPolicy"; another of `policy_aliases`; or a class.
+    :param env: An env with `Discrete`, `MultiDiscrete` or `MultiBinary` actions, a vector env of them, or a
+        gymnasium id.
     :param learning_rate: A number, or a function of the progress remaining, which falls from 1 to 0. By default
         2e-3, or 5e-4 for an image network, and half of that without `layer_norm`. See also `lr_cooldown`.
     :param buffer_size: How many transitions the replay buffer holds. By default a million, or as many fewer as fit
         in a quarter of the memory.
     :param learning_starts: Transitions to gather, by random actions, before the first update.
-    :param batch_size: Transitions in each update. By default 128.
+    :param batch_size: Transitions in each update. By default 128, or 512 for a policy with memory.
     :param tau: Share of the online network that each target update mixes in. By default, what comes to 0.04 for each
         gradient step at the `replay_ratio`, and 0.005 without one. If `target_update_interval` is given, it is 1: a
         hard copy.
@@ -118,7 +130,7 @@ class DQNPlus(DQN):
     :param auto_scale: Fit the scales of observations and values inside the network, so that the env's units do not
         matter. On by default, unless the policy builds a network of its own.
     :param replay_ratio: Gradient steps for each transition gathered, however many envs there are. By default 1/4, or
-        1/16 for an image network, unless `train_freq` or `gradient_steps` is given.
+        1/16 for an image network, and a quarter of that with memory, unless `train_freq` or `gradient_steps` is given.
     :param lr_cooldown: Share of each call of `learn`, at its end, over which the learning rate falls to 0. By
         default 1, or 0 if `learning_rate` is given.
     :param cut_returns: End an n-step return before an action that the network now holds to be clearly worse than the
@@ -127,6 +139,10 @@ class DQNPlus(DQN):
         by default, unless `noisy`, or an argument that shapes the rate is given.
     :param hidden_size: Width of the two hidden layers, if `policy_kwargs` has no `net_arch`. By default 128, or 64
         with an extractor or a network of your own.
+    :param branching: For actions of several parts: value each part on its own, rather than every joint action. By
+        default, if there are more than 128 of those.
+    :param sequence_length: For a policy with memory, the steps of each replayed sequence that it learns. By default 32.
+    :param burn_in: The steps before those, which only bring the sequence's stored state up to date.
     :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
         of one noisy estimate would overestimate.
     :param dueling: Compute Q as V + A - mean(A), so that a state's value is learned from every action.
@@ -161,7 +177,7 @@ class DQNPlus(DQN):
     :param layer_norm: Normalize each hidden layer before its activation. On by default, except with an extractor or
         a network of your own.
     :param random_shift: Shift sampled images by up to this many pixels. True is 4.
-    :param use_masking: Obey the env's `action_masks()`, if it has that method.
+    :param use_masking: Obey the env's `action_masks()`, or else its observations' `"action_mask"`, if it has either.
     :param checkpoint_dir: A folder for the whole run: its checkpoint, settings, logs, evaluations and best model.
     :param checkpoint_interval: Environment steps between checkpoints. By default, one is written every ten minutes.
     :param auto_resume: Let `learn` continue the run that is in `checkpoint_dir`, up to the total that it is given.
@@ -172,7 +188,7 @@ class DQNPlus(DQN):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = ALIASES
-    action_space: spaces.Discrete
+    action_space: Any
     env: VecEnv
     replay_buffer: ReplayBuffer
     train_freq: Any
@@ -185,6 +201,8 @@ class DQNPlus(DQN):
 
     _settings: Settings = None  # type: ignore[assignment]  # Until the model is set up.
     _masks: np.ndarray | None = None  # Of the training envs, now.
+    _state: State | None = None  # Of a policy's memory of the training envs, before it has seen `_last_obs`.
+    _next_state: State | None = None
     _stepper: Stepper | None = None
     _is_learning = False
     _is_collecting = False
@@ -233,6 +251,9 @@ class DQNPlus(DQN):
         cut_returns: bool | None = None,
         explore_until_reward: bool | None = None,
         hidden_size: int | None = None,
+        branching: bool | None = None,
+        sequence_length: int | None = None,
+        burn_in: int = ReplayConfig.burn_in,
         double_q: bool = LearnerConfig.double_q,
         dueling: bool = NetworkConfig.dueling,
         prioritized: bool | str | Callable[..., Any] | None = None,
@@ -293,8 +314,8 @@ class DQNPlus(DQN):
     @staticmethod
     @override
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = DQN._wrap_env(env, verbose, monitor_wrapper)
-        ActionCodec(env.action_space)  # It refuses a space that we cannot act in.
+        env = DQN._wrap_env(with_plain_observations(env), verbose, monitor_wrapper)
+        EnvActions(env.action_space)  # It refuses a space that we cannot act in.
         return env
 
     @override
@@ -311,6 +332,8 @@ class DQNPlus(DQN):
         self._setup_lr_schedule()
         self._default_schedule = building.epsilon_schedule(settings.training)
         self._threads = ThreadBudget(settings.acceleration)
+        self._layout = layout_of(self.observation_space)
+        self._observes_masks = masks.are_observed(self.observation_space, self.action_space)
 
         vars(self).pop("_actor", None)
         self.set_random_seed(self.seed)
@@ -405,34 +428,58 @@ class DQNPlus(DQN):
 
     # Acting
 
-    def q_values(self, observation: Observations) -> np.ndarray:
-        """The online network's value of each action: shape (actions,) for one observation, (B, actions) for B."""
-        return self.actor.q_values(normalization.network_input(self, observation))
+    def q_values(
+        self, observation: Any, state: State | None = None, episode_start: Any = None, *, actions: Any = None
+    ) -> np.ndarray:
+        """The online network's value of each choice: shape (choices,) for one observation, (B, choices) for B.
 
-    def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
-        """Each action's possible returns, ascending, and their probabilities: (actions, n_atoms), or (B, ...) for B."""
-        return self.actor.return_distribution(normalization.network_input(self, observation))
+        :param state: With `episode_start`, as for `predict`.
+        :param actions: One for each observation. Only their values are then returned.
+        """
+        return self.actor.q_values(self._network_input(observation), state, episode_start, actions)
+
+    def return_distribution(
+        self, observation: Any, state: State | None = None, episode_start: Any = None, *, actions: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The possible returns, ascending, and their probabilities: shaped as `q_values` are, and then (n_atoms,)."""
+        return self.actor.return_distribution(self._network_input(observation), state, episode_start, actions)
 
     @override
     def predict(
         self,
-        observation: Observations,
-        state: tuple[np.ndarray, ...] | None = None,
+        observation: Any,
+        state: State | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Choose the best actions that `action_masks` allow. Unless `deterministic`, explore as in training."""
+    ) -> tuple[np.ndarray, State | None]:
+        """Choose the best actions that `action_masks` allow. Unless `deterministic`, explore as in training.
+
+        :param state: For a policy with memory, what the last call returned, or None at first.
+        :param episode_start: Which envs have just been reset, and so must forget.
+        """
         if action_masks is None:
             action_masks = getattr(observation, "action_masks", None)
-            if action_masks is None and self._learns_with_masks:
-                self._require_masks_not_needed()
-        if self._saved_scaling:
-            observation = normalization.network_input(self, observation)
+        if self._saved_scaling or self._layout:
+            observation = self._network_input(observation)
+        if action_masks is None and (action_masks := self._masks_in(observation)) is None and self._learns_with_masks:
+            self._require_masks_not_needed()
         if self._is_choosing and episode_start is None:
             episode_start = self._last_episode_starts
         rate = None if deterministic else self.exploration_rate
         return self.actor.act(observation, rate, action_masks, episode_start, state, is_training=self._is_choosing)
+
+    _our_predict = staticmethod(predict)  # To tell whether it has been overridden.
+
+    def _network_input(self, observation: Any) -> Observations:
+        return normalization.network_input(self, self._layout.to_plain(observation) if self._layout else observation)
+
+    def _masks_in(self, observations: Any) -> Any:
+        """The masks that are part of plain `observations`, if any. Scaling keeps a 1 above 0, and a 0 not."""
+        if not (self._observes_masks and self.use_masking and masks.OBSERVED in split(observations)):
+            return None
+        flags = observations[masks.OBSERVED]
+        return flags.flatten(1) > 0 if isinstance(flags, th.Tensor) else np.asarray(flags) > 0
 
     def _require_masks_not_needed(self) -> None:
         if self.use_masking and not self._is_choosing:
@@ -441,39 +488,6 @@ class DQNPlus(DQN):
                 "`action_masks=env.action_masks()` to `predict`, or evaluate with `evaluate_policy` from "
                 "sb3_contrib.common.maskable.evaluation. To allow every action, set `model.use_masking = False`."
             )
-
-    @override
-    def _sample_action(self, learning_starts: int, action_noise: Any = None, n_envs: int = 1) -> tuple[Any, Any]:
-        is_warm_up = self._progress.is_warming_up(learning_starts)
-        obs: Any = self._last_obs
-        if is_warm_up or getattr(self.predict, "__func__", None) is _OUR_PREDICT:
-            rate, starts = self.exploration_rate, self._last_episode_starts
-            obs = normalization.network_input(self, obs) if self._saved_scaling else obs
-            actions, _ = self.actor.act(obs, rate, self._masks, starts, is_warm_up=is_warm_up)
-        else:
-            actions = self._ask_own_predict(obs)
-        return actions, actions
-
-    def _ask_own_predict(self, obs: Any) -> np.ndarray:
-        """A subclass explores in `predict`, as in SB3. It may take only SB3's arguments."""
-        kwargs: dict[str, Any] = {}
-        if self._masks is not None:
-            obs = masks.attached(obs, self._masks)
-            kwargs = (
-                {"action_masks": self._masks} if "action_masks" in inspect.signature(self.predict).parameters else {}
-            )
-        self._is_choosing = True
-        try:
-            actions = np.asarray(self.predict(obs, deterministic=False, **kwargs)[0])
-        finally:
-            self._is_choosing = False
-        codec = ActionCodec(self.action_space)
-        if self._masks is not None and not codec.are_legal(codec.to_choices(actions), self._masks).all():
-            raise ValueError(
-                f"{type(self).__name__}.predict chose an illegal action. Give it an `action_masks` argument and keep "
-                "to that, or pass the observation on unchanged to `super().predict`."
-            )
-        return actions
 
     # Learning
 
@@ -570,12 +584,14 @@ class DQNPlus(DQN):
             )
         if is_masked := self.use_masking and masks.has_masks(self.env):
             replay.require_masks()
+        replay.require_room_for_sequences()
         self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
         self._learns_with_masks, scaler = is_masked, self._scaler()
         self._learns_scaled_rewards = scaler is not None and scaler.norm_reward
 
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
             replay.truncate_episodes()
+            self._state = None
         if reset_num_timesteps:
             progress.n_earlier_steps += self.num_timesteps
             progress.rollout_steps = progress.rollout_episodes = 0
@@ -595,26 +611,8 @@ class DQNPlus(DQN):
         return setup
 
     collect_rollouts = loop.collect_rollouts
-
-    @override
-    def _store_transition(
-        self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: Any
-    ) -> None:
-        """The buffer keeps what VecNormalize has not scaled, and scales it when sampling."""
-        normalizer = self._vec_normalize_env
-        scaler = normalizer if normalizer is not None and normalizer.norm_obs else None
-        obs: Any = self._last_original_obs if scaler else self._last_obs
-        raw_obs = scaler.get_original_obs() if scaler else new_obs
-        reward = reward if normalizer is None else normalizer.get_original_reward()
-        last_masks = next_masks = self._masks
-        if last_masks is not None:
-            self._masks = masks.current(self.env)
-            next_masks = masks.after_step(self.env, self._masks, dones, infos)
-        next_obs = loop.final_observations(raw_obs, dones, infos, scaler)
-        replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)  # A subclass may override SB3's `add`.
-        if last_masks is not None:
-            replay_buffer.add_masks(last_masks, next_masks)
-        self._last_obs, self._last_original_obs = new_obs, raw_obs
+    _sample_action = steps.sample_action
+    _store_transition = steps.store_transition
 
     @override
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
@@ -666,6 +664,8 @@ class DQNPlus(DQN):
         for _ in range(gradient_steps):
             self._threads.adjust()
             batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
+            if self._observes_masks and batch.masks is None:
+                batch.masks, batch.next_masks = map(self._masks_in, (batch.observations, batch.next_observations))
             if not self._progress.n_rewards and batch.rewards.any():
                 self._progress.has_other_rewards = True
             metrics, priorities, are_off_policy = learner.step(batch)
@@ -698,10 +698,11 @@ class DQNPlus(DQN):
     @override
     def _excluded_save_params(self) -> list[str]:
         parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_stepper", "_wired_policy"]
-        rebuilt = ["_default_schedule", "_device_is_auto", "batch_norm_stats", "batch_norm_stats_target"]
+        rebuilt = ["_default_schedule", "_device_is_auto", "_layout", "_observes_masks"]
+        rebuilt += ["batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
         of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding"]
-        passing = ["_is_learning", "_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run"]
+        passing = ["_is_learning", "_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run", "_next_state"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
     @classmethod
@@ -794,6 +795,3 @@ class DQNPlus(DQN):
             learn_kwargs = model._run.resumer.resume(custom_objects or {})
         n_left = model._total_timesteps - model.num_timesteps
         return model.learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
-
-
-_OUR_PREDICT = DQNPlus.predict

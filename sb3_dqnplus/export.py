@@ -16,24 +16,30 @@ from torch import nn
 
 from sb3_dqnplus.dqn_plus import DQNPlus
 from sb3_dqnplus.formats import files
+from sb3_dqnplus.networks.memory import recalling
 from sb3_dqnplus.networks.policies import chooses_by_argmax
 from sb3_dqnplus.saving import normalization
-from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import join, split, split_space
 
 OUTPUTS = ["q_values", "actions"]
-MASKS = "action_masks"
-
-
-def _input_name(key: str | None) -> str:
-    return "observations" if key is None else f"observed_{key}" if key in (*OUTPUTS, MASKS) else str(key)
+MASKS, STATE, NEXT_STATE = "action_masks", "state", "next_state"
 
 
 def _inputs(model: DQNPlus) -> dict[str, tuple[tuple[int, ...], Any]]:
-    """The shape and type of each input, less its batch axis."""
-    inputs = {_input_name(key): (part.shape, part.dtype) for key, part in split_space(model.observation_space).items()}
+    """The shape and type of each input, less its batch axis. The parts of an observation come first."""
+    actor, inputs = model.actor, {}
+    taken = {*OUTPUTS, MASKS, *([STATE, NEXT_STATE] if actor.core else [])}
+    for key, part in split_space(model.observation_space).items():
+        if (leaf := model._layout and model._layout.leaves[key]) and leaf.plain_space is not leaf.space:
+            key, part = leaf.name or None, leaf.space
+        inputs["observations" if key is None else f"observed_{key}" if key in taken else str(key)] = (
+            part.shape,
+            part.dtype,
+        )
     if model._learns_with_masks and model.use_masking:
-        inputs[MASKS] = (ActionCodec(model.action_space).n_choices,), np.dtype(bool)
+        inputs[MASKS] = (actor.codec.n_flags,), np.dtype(bool)
+    if actor.core:
+        inputs[STATE] = (actor.core.state_size,), np.dtype(np.float32)
     return inputs
 
 
@@ -43,12 +49,14 @@ def _observation_scaling(model: DQNPlus, normalizer: VecNormalize | None) -> nor
 
 
 class GreedyNetwork(nn.Module):
-    """From observations, one input for each key, and any masks, to Q-values and the best actions."""
+    """From observations, one input for each part, and any masks and state, to Q-values, actions and the next state."""
 
     def __init__(self, model: DQNPlus, scaling: dict[str, Any] | None) -> None:
         super().__init__()
         self.policy = copy.deepcopy(model.actor).policy.cpu()
-        self._keys, self._codec = list(split_space(model.observation_space)), ActionCodec(model.action_space)
+        self._keys, self._codec = list(split_space(model.observation_space)), model.actor.codec.on(th.device("cpu"))
+        self._names, self._masks_in = list(_inputs(model)), model._masks_in
+        self._leaves = model._layout.leaves if model._layout else {}
         self._has_own_rule = not chooses_by_argmax(self.policy)
         self._scaling = {}
         if scaling:
@@ -57,23 +65,29 @@ class GreedyNetwork(nn.Module):
                 self._scaling[key] = th.tensor(moments.mean), th.tensor(np.sqrt(moments.var + scaling["epsilon"]))
 
     @override
-    def forward(self, inputs: list[th.Tensor]) -> tuple[th.Tensor, th.Tensor]:
+    def forward(self, inputs: list[th.Tensor]) -> tuple[th.Tensor, ...]:
         parts = dict(zip(self._keys, inputs, strict=False))
+        others = dict(zip(self._names[len(parts) :], inputs[len(parts) :], strict=True))
+        parts |= {key: leaf.to_plain(parts[key]) for key, leaf in self._leaves.items()}
+        masks = self._codec.to_choice_masks(others[MASKS] if MASKS in others else self._masks_in(parts))
         for key, (mean, deviation) in self._scaling.items():
             parts[key] = ((parts[key].double() - mean) / deviation).float().clamp(-self._clip, self._clip)
+        if STATE not in others:
+            return self._decide(parts, masks)
+        with recalling(others[STATE]) as memory:
+            return *self._decide(parts, masks), memory.next_states
+
+    def _decide(self, parts: dict[Any, th.Tensor], masks: th.Tensor | None) -> tuple[th.Tensor, th.Tensor]:
         q_values = self.policy.q_net(join({key: part.clone() for key, part in parts.items()}))
-        masks = inputs[-1] if len(inputs) > len(parts) else None
-        actions = self._codec.to_actions((q_values if masks is None else q_values.where(masks, -th.inf)).argmax(dim=1))
-        if not self._has_own_rule:
-            return q_values, actions
-        own = self.policy._predict(join(parts), deterministic=True)
-        if masks is not None:
-            own = own.where(masks.gather(1, self._codec.to_choices(own)[:, None])[:, 0], actions)
-        return q_values, own
+        choices = self._codec.best(q_values if masks is None else q_values.where(masks, -th.inf))
+        if self._has_own_rule:
+            own = self._codec.to_choices(self.policy._predict(join(parts), deterministic=True))
+            choices = own if masks is None else own.where(masks.gather(1, own), choices)
+        return q_values, self._codec.to_actions(choices)
 
 
 def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | None = None) -> None:
-    """Write one file, with a free batch size and the outputs "q_values" and "actions".
+    """Write one file, with a free batch size and the outputs "q_values", "actions", and with memory "next_state".
 
     :param normalizer: Its statistics are built in. By default, those that the model learned with are.
     """
@@ -97,7 +111,7 @@ def export(model: DQNPlus, path: str | os.PathLike, normalizer: VecNormalize | N
                 (examples,),
                 path,
                 input_names=list(inputs),
-                output_names=OUTPUTS,
+                output_names=OUTPUTS + [NEXT_STATE] * bool(model.actor.core),
                 dynamic_shapes=([{0: batch}] * len(examples),),
                 dynamo=True,
                 external_data=False,

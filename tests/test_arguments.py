@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_dqnplus import DQNPlus
 from tests.toys import VECTOR, Counter, Noise, small_model
@@ -93,7 +95,7 @@ def test_a_wrong_value_is_named_at_construction_and_at_load(name, value, tmp_pat
 
 
 def test_continuous_actions_are_refused():
-    with pytest.raises(ValueError, match="Discrete action space, not Box"):
+    with pytest.raises(ValueError, match=r"MultiBinary action space, not Box.*DiscretizeAction"):
         DQNPlus("MlpPolicy", "Pendulum-v1")
 
 
@@ -109,8 +111,14 @@ TINY_IMAGE = spaces.Box(0, 255, (1, 35, 80), np.uint8)
 @pytest.mark.parametrize(
     ("space", "kwargs", "message"),
     [
-        (TINY_IMAGE, {"policy": "CnnPolicy"}, r"at least 36 pixels a side, not of shape \(1, 35, 80\)"),
-        (spaces.Dict(view=TINY_IMAGE), {"policy": "MultiInputPolicy"}, "at least 36 pixels"),
+        (
+            TINY_IMAGE,
+            {"policy_kwargs": {"features_extractor_class": NatureCNN}},
+            r"at least 36 pixels a side, not of shape \(1, 35, 80\)",
+        ),
+        (spaces.Dict(name=spaces.Text(5)), {}, "'name' of the observation is a Text.*FilterObservation"),
+        (VECTOR, {"sequence_length": 8}, "needs a policy with memory"),
+        (VECTOR, {"policy": "MlpLstmPolicy", "replay_buffer_class": ReplayBuffer}, "cannot give the sequences"),
         (VECTOR, {"policy": "CnnPolicy"}, "needs uint8 images"),
         (VECTOR, {"policy": "ImpalaPolicy"}, "needs images"),
         (VECTOR, {"buffer_size": 1e15}, "`buffer_size` must be at most .*, not 1,000,000,000,000,000"),

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from copy import deepcopy
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -31,6 +32,10 @@ HEADS = ["scalar", "categorical", "quantile", "implicit"]
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 VECTOR = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 MIXED = spaces.Dict(image=IMAGE, vector=spaces.Box(-1, 1, (3,)), cell=spaces.Discrete(4))
+NESTED = spaces.Dict(
+    cell=spaces.Discrete(4, start=20),
+    body=spaces.Tuple([spaces.Box(-1, 1, ()), spaces.Dict(bits=spaces.MultiBinary(2))]),
+)
 
 
 class Counter(gym.Env):
@@ -94,6 +99,46 @@ class Noise(gym.Env):
 
     def step(self, action):
         return self.observation_space.sample(), float(action), self.np_random.random() < 0.1, False, {}
+
+
+class Game(Counter):
+    """Pays `payoff(action)` at each step, and terminates after `length` of them."""
+
+    def __init__(self, action_space, payoff, length=1):
+        self.action_space, self.payoff, self.length, self.reward, self.played = action_space, payoff, length, 0, []
+
+    def step(self, action):
+        observation, _, _, is_over, info = super().step(action)
+        self.played.append(np.array(action))
+        return observation, float(self.payoff(action)), is_over, False, info
+
+
+class Panel(Noise):
+    """Any spaces. With masks, one value of each part of the action is illegal, by turns."""
+
+    def __init__(self, observation_space, action_space, has_masks=True):
+        self.observation_space, self.action_space = deepcopy(observation_space), action_space
+        self.sizes = np.ravel(
+            getattr(action_space, "nvec", np.full(action_space.shape, 2)) if action_space.shape else 4
+        )
+        self.has_masks = has_masks
+        if not has_masks:
+            self.action_masks = None
+
+    def action_masks(self):
+        return np.concatenate([np.arange(size) != self.count % size for size in self.sizes])
+
+    def reset(self, **kwargs):
+        self.count = 0
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        values = np.ravel(action - getattr(self.action_space, "start", 0))
+        assert not self.has_masks or (values != self.count % self.sizes).all(), "illegal"
+        self.count += 1
+        observation, reward, terminated, _, info = super().step(values.sum())
+        return observation, reward, terminated, self.count == 9, info
 
 
 class Lamp(gym.Env):

@@ -8,14 +8,15 @@ from itertools import product
 from benchmarks.harness import new_processes
 from benchmarks.results import data
 from benchmarks.suite import runs
-from benchmarks.suite.tasks import SUITE, TASKS
+from benchmarks.suite.tasks import SET_ASIDE, SPACES, SUITE, TASKS
 
 SEEDS = (2, 3, 4, 5, 6)  # The defaults were chosen with seed 1 and seeds from 100.
 CLASSIC = ["CartPole", "Acrobot", "MountainCar", "LunarLander"]
 # Each study's data file, its kind of run, its tasks and its contenders.
 STUDIES = {
-    "defaults": ("suite", runs.train, list(TASKS), ["Random", "DQNPlus", "SB3 DQN", "SB3 PPO"]),
+    "defaults": ("suite", runs.train, [*SUITE, *SET_ASIDE], ["Random", "DQNPlus", "SB3 DQN", "SB3 PPO"]),
     "ablation": ("suite", runs.train, list(SUITE), ["Random", "DQNPlus", *runs.CHANGES]),
+    "spaces": ("spaces", runs.train, list(SPACES), ["Random", "DQNPlus", "Peer"]),
     "race": ("race", runs.race, CLASSIC, ["DQNPlus", "SB3 DQN", "SB3 PPO", "SBX DQN", "SBX PPO"]),
 }
 

@@ -3,7 +3,6 @@
 import os
 import time
 import warnings
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.resources import files
@@ -13,13 +12,15 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 import yaml
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.suite.tasks import TASKS, Task
+from benchmarks.suite.tasks import SPACES, TASKS, Task
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.envs.lake_odds import success_probability
 
 SCORING_SEED = 10_000
 CHANGES: dict[str, dict[str, Any]] = {
@@ -30,50 +31,34 @@ CHANGES: dict[str, dict[str, Any]] = {
     # A copy every 200 steps lags by 100 on average, as the default Polyak update does.
     "No Polyak updates": {"target_update_interval": 200},
 }
-ALGORITHMS: dict[str, Any] = {"DQNPlus": DQNPlus, "SB3 DQN": DQN, "SB3 PPO": PPO}
+ALGORITHMS: dict[str, Any] = {"DQNPlus": DQNPlus, "SB3 DQN": DQN, "SB3 PPO": PPO, "MaskablePPO": MaskablePPO}
 ALGORITHMS |= {name: partial(DQNPlus, **change) for name, change in CHANGES.items()}
 # A race is scored whenever it has lasted this much longer, and given up after this long.
 LOOK_AGAIN, LONGEST_RACE = 1.2, 60.0
 
-type Policy = Callable[[Any], Any]
 
-
-def _episode_return(env: gym.Env, policy: Policy, number: int) -> float:
-    (obs, _), total, is_over = env.reset(seed=SCORING_SEED + number), 0.0, False
+def _episode_return(env: gym.Env, model: Any, number: int) -> float:
+    """Of the greedy policy, or with no `model`, of random play."""
+    (obs, _), total, is_over, state = env.reset(seed=SCORING_SEED + number), 0.0, False, None
+    normalizer, has_masks = model and model.get_vec_normalize_env(), env.has_wrapper_attr("action_masks")
     while not is_over:
-        obs, reward, terminated, truncated, _ = env.step(int(policy(obs)))
+        masks = {"action_masks": np.array(env.get_wrapper_attr("action_masks")())} if has_masks else {}
+        if model is None:
+            action = env.action_space.sample()
+        else:
+            obs = normalizer.normalize_obs(obs) if normalizer else obs
+            action, state = model.predict(obs, state, deterministic=True, **masks)
+        obs, reward, terminated, truncated, _ = env.step(action if np.ndim(action) else int(action))
         total, is_over = total + float(reward), terminated or truncated
     return total
 
 
-def _lake_odds(env: Any, policy: Policy) -> float:
-    """The exact probability of reaching the goal within the time limit."""
-    lake = env.unwrapped
-    outcomes, odds = [lake.P[cell][int(policy(cell))] for cell in lake.P], np.zeros(len(lake.P))
-    for _ in range(env.spec.max_episode_steps):
-        odds = np.array([sum(p * (r + odds[to] * (not ends)) for p, to, r, ends in each) for each in outcomes])
-    return odds[0]
-
-
 def score(task: Task, model: Any) -> float:
-    """Of the greedy policy, or with no `model`, of random play."""
     env: Any = task.make()
-    if model is None:
-        env.action_space.seed(0)
-        return np.mean([_episode_return(env, lambda _: env.action_space.sample(), each) for each in range(100)])
-    if task.policy == "CnnPolicy":
-        from sb3_dqnplus.envs.lake_odds import success_probability
-
+    env.action_space.seed(0)
+    if model and env.spec and env.spec.name.startswith("FrozenLake"):
         return success_probability(model, env)
-    policy = partial(_greedy_action, model)
-    if env.spec and env.spec.name.startswith("FrozenLake"):
-        return _lake_odds(env, policy)
-    return np.mean([_episode_return(env, policy, number) for number in range(task.n_episodes)])
-
-
-def _greedy_action(model: Any, obs: Any) -> Any:
-    normalizer = model.get_vec_normalize_env()
-    return model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)[0]
+    return np.mean([_episode_return(env, model, number) for number in range(task.n_episodes if model else 100)])
 
 
 def _prepare_process() -> None:
@@ -88,24 +73,28 @@ def train(task_name: str, contender: str, seed: int) -> dict[str, Any]:
     task = TASKS[task_name]
     if contender == "Random":
         return {"seconds": 0, "score": float(f"{score(task, None):.6g}")}
+    name = task.peer if contender == "Peer" else contender
+    n_steps = task.steps // 2 if task_name in SPACES and name == "DQNPlus" else task.steps
     env, start = task.make(), time.process_time()
-    model = ALGORITHMS[contender](task.policy, env, seed=seed, device="cpu").learn(task.steps)
+    if name == "RecurrentPPO":  # The zoo's one recipe for such tasks takes a third of the defaults' time for a step.
+        model = _tuned("sb3_contrib", name, "ppo_lstm", task, seed, "CartPoleNoVel-v1")[0]
+    else:
+        model = ALGORITHMS[name](task.policy, env, seed=seed, device="cpu")
+    model.learn(n_steps)
     return {"seconds": round(time.process_time() - start, 1), "score": float(f"{score(task, model):.6g}")}
 
 
-def _tuned(contender: str, task: Task, seed: int) -> tuple[Any, int]:
-    """A model of SB3 or SBX with rl-zoo3's recipe, and that recipe's steps."""
-    library, algorithm = contender.split()
-    recipes = yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algorithm.lower()}.yml").read_text())
-    recipe = recipes[task.make().spec.id]  # type: ignore[union-attr]
+def _tuned(library: str, algorithm: str, file: str, task: Task, seed: int, env_id: str) -> tuple[Any, int]:
+    """A model with rl-zoo3's recipe for `env_id`, and that recipe's steps."""
+    recipe = yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{file}.yml").read_text())[env_id]
     envs: Any = make_vec_env(task.make, recipe.pop("n_envs", 1), seed)
     envs = VecNormalize(envs, gamma=recipe["gamma"]) if recipe.pop("normalize", False) else envs
-    n_steps, recipe["policy_kwargs"] = int(recipe.pop("n_timesteps")), eval(recipe.get("policy_kwargs", "{}"))
+    n_steps = int(recipe.pop("n_timesteps"))
+    recipe["policy_kwargs"] = eval(recipe.get("policy_kwargs", "{}"), {"nn": th.nn})
     for name, value in recipe.items():
         if str(value).startswith("lin_"):
             recipe[name] = LinearSchedule(float(value.removeprefix("lin_")), 0, 1)
-    module = import_module({"SB3": "stable_baselines3", "SBX": "sbx"}[library])
-    return getattr(module, algorithm)(env=envs, seed=seed, **recipe), n_steps
+    return getattr(import_module(library), algorithm)(env=envs, seed=seed, **recipe), n_steps
 
 
 def race(task_name: str, contender: str, seed: int) -> dict[str, Any]:
@@ -115,17 +104,19 @@ def race(task_name: str, contender: str, seed: int) -> dict[str, Any]:
     if contender == "DQNPlus":
         model, n_steps = DQNPlus(task.policy, task.make(), seed=seed, device="cpu"), task.steps
     else:
-        model, n_steps = _tuned(contender, task, seed)
-    mark, policy = env.spec.reward_threshold, partial(_greedy_action, model)  # type: ignore[union-attr]
+        library, algorithm = contender.split()
+        library = {"SB3": "stable_baselines3", "SBX": "sbx"}[library]
+        model, n_steps = _tuned(library, algorithm, algorithm.lower(), task, seed, env.spec.id)
+    mark = env.spec.reward_threshold
     result, next_look, start = {"seconds": np.inf, "steps": 0}, 0.5, time.process_time()
 
     def goes_on(*_: Any) -> bool:
         nonlocal next_look, start
         if (seconds := time.process_time() - start) < next_look:
             return True
-        returns = [_episode_return(env, policy, 0)]
+        returns = [_episode_return(env, model, 0)]
         if returns[0] >= mark - abs(mark) / 2:  # One bad episode saves playing the rest.
-            returns += [_episode_return(env, policy, number) for number in range(1, 10)]
+            returns += [_episode_return(env, model, number) for number in range(1, 10)]
         if is_solved := np.mean(returns) >= mark:
             result.update(seconds=round(seconds, 1), steps=model.num_timesteps)
         next_look, start = min(LOOK_AGAIN * seconds, LONGEST_RACE), time.process_time() - seconds

@@ -1,4 +1,4 @@
-"""The tasks that the defaults were chosen on, and six that were set aside until they had been."""
+"""The tasks that the defaults were chosen on, six that were set aside, and those that SB3's DQN cannot take."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,27 @@ class Task(NamedTuple):
     mark: float | None = None  # The score to reach. A task that was set aside has none.
     n_episodes: int = 30  # To score a policy by.
     policy: str = "MlpPolicy"
+    peer: str = "SB3 PPO"  # What a user would turn to if DQN could not take the task.
+
+
+class Dials(gym.Env):
+    """Each dial is knocked by up to 4, and can be turned by -4 to 5. A step pays the share that end at zero."""
+
+    def __init__(self, n_dials: int = 6) -> None:
+        self.observation_space = spaces.Box(-4, 4, (n_dials,))
+        self.action_space = spaces.MultiDiscrete([10] * n_dials)
+
+    def _knocked(self, readings: Any) -> np.ndarray:
+        self._readings = np.clip(readings + self.np_random.integers(-4, 5, self.action_space.shape), -4, 4)
+        return self._readings.astype(np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        return self._knocked(0), {}
+
+    def step(self, action: Any) -> Any:
+        readings = self._readings + action - 4
+        return self._knocked(readings), np.mean(readings == 0), False, False, {}
 
 
 def in_odd_units(env: gym.Env) -> gym.Env:
@@ -51,6 +72,16 @@ def _motor() -> gym.Env:
     return wrappers.FlattenObservation(env)
 
 
+def _masked() -> gym.Env:
+    from sb3_contrib.common.envs import InvalidActionEnvMultiDiscrete
+
+    return InvalidActionEnvMultiDiscrete([6, 6, 6], n_invalid_actions=9)
+
+
+def _with_memory(env_id: str) -> Task:
+    return Task(_by_id(env_id), policy="MlpLstmPolicy", peer="RecurrentPPO")
+
+
 def _by_id(env_id: str, **kwargs: Any) -> Callable[[], gym.Env]:
     return partial(gym.make, env_id, **kwargs)
 
@@ -83,4 +114,14 @@ SET_ASIDE = {
     "Electric motor": Task(_motor, 50_000),
     "LavaGap": Task(partial(_minigrid, "LavaGapS6"), 50_000),
 }
-TASKS = SUITE | SET_ASIDE
+# The peer gets these steps, and we get half.
+SPACES = {
+    "mobile-env": Task(_by_id("mobile_env:mobile-small-central-v0"), 40_000, n_episodes=10),
+    "Masked matching": Task(_masked, 20_000, n_episodes=10, peer="MaskablePPO"),
+    "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 60_000),
+    "CartPoleNoVel": _with_memory("rl_zoo3.import_envs:CartPoleNoVel-v1"),
+    "RepeatPrevious": _with_memory("popgym:popgym-RepeatPreviousEasy-v0"),
+    "CountRecall": _with_memory("popgym:popgym-CountRecallEasy-v0"),
+    "NoisyPositionOnlyCartPole": _with_memory("popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0"),
+}
+TASKS = SUITE | SET_ASIDE | SPACES

@@ -12,6 +12,7 @@ from torch import nn
 from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
 from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_dqnplus.networks.layers import NoisyLinear
+from sb3_dqnplus.networks.memory import LstmCore
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.networks.scaling import Standardizer, ValueScale
 
@@ -21,6 +22,7 @@ PLAIN_MODULES = frozenset(
     {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
     | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
     | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm, Standardizer, ValueScale}
+    | {LstmCore, nn.LSTM}
     | RANDOM_MODULES
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )

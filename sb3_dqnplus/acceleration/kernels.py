@@ -237,6 +237,7 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.ones_like.default: _fill(1),
     aten.new_zeros.default: _fill(0),
 }
+UNMARKED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor}
 # These describe the output, which already exists.
 OUTPUT_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
@@ -254,7 +255,7 @@ def calls_for(op: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Call
     if op._schema.is_mutable:
         return [partial(op, *args, **kwargs)]
     outputs = _tensors(output)
-    if not outputs or op.is_view or op is aten._unsafe_view.default:  # A view follows its base by itself.
+    if not outputs or op.is_view or op in UNMARKED_VIEWS:  # A view follows its base by itself.
         return []
     if op in KERNELS and kwargs.keys() <= OUTPUT_OPTIONS:
         views = tree_map_only(th.Tensor, th.Tensor.numpy, (output, *args))

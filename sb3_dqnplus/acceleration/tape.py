@@ -57,7 +57,8 @@ class Tape:
         with th.inference_mode(False), th.autocast("cpu", enabled=False), th.random.fork_rng([]):
             tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
             self._arrays, self._tensors = inputs, list(tensors.values())
-            with _Listener() as listener:
+            # oneDNN's LSTM is one operation with a costly start, where torch's own is a few cheap ones.
+            with th.backends.mkldnn.flags(False, None, None, None), _Listener() as listener:
                 self._outputs = function(tensors)
             self._calls = [each for operation in listener.heard for each in calls_for(*operation)]
         self._threads = one_blas_thread if any(starmap(may_use_blas_threads, listener.heard)) else nullcontext()

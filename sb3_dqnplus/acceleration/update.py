@@ -16,6 +16,7 @@ from sb3_dqnplus.acceleration.network import FastNetworks
 from sb3_dqnplus.acceleration.optimizer import OptimizerStep
 from sb3_dqnplus.config import AccelerationConfig
 from sb3_dqnplus.data import Batch, Columns
+from sb3_dqnplus.networks.memory import core_of
 
 
 def keep_freed_memory() -> None:
@@ -50,7 +51,8 @@ class FastUpdate(FastNetworks):
         self._device_type = policy.device.type
         is_compiled = config.compile and bool(config.accelerate)
         self._loss = compiled(loss) if is_compiled else loss
-        if is_compiled or not is_loss_plain or self.has_images:
+        # Over a sequence, torch's fused LSTM is faster than a tape of its steps.
+        if is_compiled or not is_loss_plain or self.has_images or core_of(policy.q_net):
             self.largest_taped_batch = 0
         if config.uses("heap"):
             keep_freed_memory()

@@ -13,7 +13,7 @@ from sb3_dqnplus.acting.exploration import Decision, EpsilonGreedy, Exploration,
 from sb3_dqnplus.acting.q_function import QFunction, Rows
 from sb3_dqnplus.config import AccelerationConfig, ActorConfig
 from sb3_dqnplus.networks.layers import noise_on
-from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.networks.memory import LstmCore, State
 from sb3_dqnplus.spaces.observations import Observations, join
 
 WARM_UP = EpsilonGreedy()
@@ -45,7 +45,7 @@ class Actor:
     @policy.setter
     def policy(self, policy: DQNPolicy) -> None:
         self._q_function = QFunction(policy, self.acceleration)
-        self._codec = ActionCodec(policy.action_space)
+        self.codec = self._q_function.codec
         self._is_noisy = hasattr(policy, "design") and getattr(policy.design, "noisy", False)
 
     @property
@@ -54,16 +54,33 @@ class Actor:
             self._exploration = self.config.exploration, make_exploration(self.config.exploration)
         return self._exploration[1]
 
-    def q_values(self, observation: Observations) -> np.ndarray:
-        """Shape (actions,) for one observation and (B, actions) for a batch of B."""
-        self._q_function.refresh()
-        q_values = self._q_function.q_values(rows := self._q_function.rows(observation))
+    @property
+    def core(self) -> LstmCore | None:
+        """The network's memory, if it has one."""
+        return self._q_function.core
+
+    def q_values(
+        self, observation: Observations, state: State | None = None, episode_starts: Any = None, actions: Any = None
+    ) -> np.ndarray:
+        """Shape (choices,) for one observation and (B, choices) for a batch of B. With `actions`, () or (B,)."""
+        q_function = self._q_function
+        q_function.refresh()
+        rows = q_function.rows(observation, state, episode_starts)
+        if actions is None:
+            q_values = q_function.q_values(rows)
+        else:
+            q_values = q_function.prediction(rows, actions).q_values().numpy(force=True)
         return q_values if rows.is_batch else q_values[0]
 
-    def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+    def return_distribution(
+        self, observation: Observations, state: State | None = None, episode_starts: Any = None, actions: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Ascending returns and their probabilities, each with one more axis than the Q-values."""
+        if actions is None and self.codec.n_branches > 1:
+            raise ValueError("With branches, only a whole action has a distribution of returns. Pass `actions`.")
         self._q_function.refresh()
-        returns, probabilities = self._q_function.distribution(rows := self._q_function.rows(observation))
+        rows = self._q_function.rows(observation, state, episode_starts)
+        returns, probabilities = self._q_function.distribution(rows, actions)
         return (returns, probabilities) if rows.is_batch else (returns[0], probabilities[0])
 
     def act(
@@ -83,40 +100,46 @@ class Actor:
         :param masks: Which actions are legal.
         :param is_warm_up: Act uniformly at random, whatever the exploration.
         """
-        q_function, is_greedy = self._q_function, exploration_rate is None and not is_warm_up
-        has_own_rule = q_function.refresh()
-        rows = q_function.rows(observation)
+        q_function, codec, is_greedy = self._q_function, self.codec, exploration_rate is None and not is_warm_up
+        has_own_rule, rng = q_function.refresh(), self.rng if is_training else self.evaluation_rng
+        rows = q_function.rows(observation, state, episode_starts)
         if masks is not None:
-            masks = self._codec.checked_masks(masks, (rows.size,) * rows.is_batch, "observation").reshape(rows.size, -1)
+            masks = codec.checked_masks(masks, (rows.size,) * rows.is_batch, "observation").reshape(rows.size, -1)
+            masks = codec.to_choice_masks(masks)
 
         next_state = state
+        if rows.states is not None:  # A memory must see every observation, even where the action is random.
+            step = partial(q_function.step, rows)
+            known, next_state = self._with_noise(rng, step) if self._is_noisy and not is_greedy else step()
+            rows = rows._replace(q_values=known)
 
         def ask_policy() -> np.ndarray:
             nonlocal next_state
-            actions, next_state = self.policy.predict(observation, state, episode_starts, is_greedy)
+            actions, own_state = self.policy.predict(observation, state, episode_starts, is_greedy)
+            next_state = own_state if rows.states is None else next_state
             return actions
 
         own_rule = ask_policy if has_own_rule else None
         if is_greedy:
             choices = self._greedy_choices(rows, masks, own_rule)
         else:
-            rng = self.rng if is_training else self.evaluation_rng
             q_values = partial(self._legal_q_values, rows, masks)
             greedy_choices = partial(self._greedy_choices, rows, masks, own_rule)
             decision = Decision(
                 join(rows.parts),
                 rows.size,
-                self._codec.n_choices,
+                codec.n_choices,
                 masks,
                 episode_starts,
                 1.0 if is_warm_up or exploration_rate is None else exploration_rate,
                 is_training,
                 partial(self._with_noise, rng, q_values) if self._is_noisy else q_values,
                 partial(self._with_noise, rng, greedy_choices) if self._is_noisy or has_own_rule else greedy_choices,
+                codec.branches if codec.n_branches > 1 else None,
             )
             choices = self._explore(WARM_UP if is_warm_up else self.exploration, decision, rng)
-        actions = self._codec.to_actions(choices)
-        return actions if rows.is_batch else actions.reshape(()), next_state
+        actions = codec.to_actions(choices)
+        return actions if rows.is_batch else actions.reshape(codec.shape), next_state
 
     def _legal_q_values(self, rows: Rows, masks: np.ndarray | None) -> np.ndarray:
         q_values = self._q_function.q_values(rows)
@@ -124,10 +147,12 @@ class Actor:
 
     def _greedy_choices(self, rows: Rows, masks: np.ndarray | None, own_rule: Any) -> np.ndarray:
         if own_rule:
-            return self._q_function.own_choices(own_rule, rows, masks)
-        return self._legal_q_values(rows, masks).argmax(1)
+            choices = self._q_function.own_choices(own_rule, rows, masks)
+        else:
+            choices = self.codec.best(self._legal_q_values(rows, masks))
+        return choices if self.codec.n_branches > 1 else choices[:, 0]
 
-    def _with_noise(self, rng: np.random.Generator, function: Callable[[], np.ndarray]) -> np.ndarray:
+    def _with_noise[T](self, rng: np.random.Generator, function: Callable[[], T]) -> T:
         with noise_on(each_row=True), generators.torch_seeded_by(rng, self.policy.device):
             return function()
 
@@ -136,11 +161,11 @@ class Actor:
         if type(exploration) in (EzGreedy, EpsilonGreedy):
             return choices
         choices = np.array(choices)  # It may keep the array that it returns.
-        is_well_formed = choices.shape == (decision.size,) and choices.dtype.kind in "iu"
-        if not (is_well_formed and self._codec.are_legal(choices, decision.masks).all()):
+        is_well_formed = choices.shape == decision.shape and choices.dtype.kind in "iu"
+        if not (is_well_formed and self.codec.are_legal(choices.reshape(decision.size, -1), decision.masks).all()):
             raise ValueError(
-                f"{type(exploration).__name__}.choose must return {decision.size} legal choices, "
-                f"as integers from 0 to {decision.n_choices - 1}, not {choices!r}."
+                f"{type(exploration).__name__}.choose must return {' by '.join(map(str, decision.shape))} legal "
+                f"choices, as integers from 0 to {decision.n_choices - 1}, not {choices!r}."
             )
         return choices
 

@@ -1,5 +1,6 @@
-"""Ways to depart from the greedy action. They deal in choices, which number an env's actions from 0."""
+"""Ways to depart from the greedy action. They deal in choices, which number a network's outputs from 0."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, override
@@ -8,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from sb3_dqnplus.arguments import NON_NEGATIVE, NONE, clean, require_instance
+from sb3_dqnplus.spaces.branches import Branches
 from sb3_dqnplus.spaces.observations import Observations, split
 
 ZIPF_EXPONENT = 2
@@ -16,7 +18,10 @@ LONGEST_HOLD = 100
 
 @dataclass(slots=True)
 class Decision:
-    """What is known when B envs must each choose among A actions. The network runs only if it is asked."""
+    """What is known when B envs must each choose among A actions. The network runs only if it is asked.
+
+    With D `branches`, each env makes a choice in every one, so choices are (B, D) where they would be (B,).
+    """
 
     observations: Observations
     size: int  # B
@@ -27,9 +32,22 @@ class Decision:
     is_training: bool  # False in `predict`, whose envs are not the training envs.
     q_values: Callable[[], np.ndarray]  # (B, A), and minus infinity where an action is illegal.
     greedy_choices: Callable[[], np.ndarray]  # (B,)
+    branches: Branches | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the choices."""
+        return (self.size, self.branches.count) if self.branches else (self.size,)
+
+    def best(self, values: np.ndarray) -> np.ndarray:
+        """The choices with the largest of (B, A) `values`."""
+        return self.branches.argmax(values) + self.branches.first_columns if self.branches else values.argmax(axis=1)
 
     def random_choices(self, rng: np.random.Generator, where: np.ndarray | None = None) -> np.ndarray:
-        """A uniform legal choice for each env, or for those `where` is True."""
+        """Uniform legal choices: all of them, or those `where` is True."""
+        if self.branches:
+            choices = self.best((1 - rng.random((self.size, self.n_choices))) * (self.masks is None or self.masks))
+            return choices if where is None else choices[where]
         if self.masks is None:
             return rng.integers(self.n_choices, size=self.size if where is None else np.count_nonzero(where))
         masks = self.masks if where is None else self.masks[where]
@@ -40,7 +58,7 @@ class Exploration:
     """The base of all ways to explore. Its attributes are saved with the model."""
 
     def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
-        """Return (B,) legal choices. Draw only from `rng`, so that runs repeat and resume exactly."""
+        """Return legal choices. Draw only from `rng`, so that runs repeat and resume exactly."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,17 +69,17 @@ class Exploration:
 
 
 class EpsilonGreedy(Exploration):
-    """Each env takes a random legal action with probability epsilon, which is the exploration rate."""
+    """Each choice is a random legal one with probability epsilon, which is the exploration rate."""
 
     @override
     def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
-        draws, epsilon = rng.random(decision.size).tolist(), decision.exploration_rate
+        draws, epsilon = rng.random(math.prod(decision.shape)).tolist(), decision.exploration_rate
         explores = [draw < epsilon for draw in draws]
         if all(explores):
             return decision.random_choices(rng)
         choices = decision.greedy_choices()
         if any(explores):
-            where = np.array(explores)
+            where = np.reshape(explores, decision.shape)
             choices[where] = decision.random_choices(rng, where)
         return choices
 
@@ -77,7 +95,7 @@ class EzGreedy(EpsilonGreedy):
     """
 
     def __init__(self) -> None:
-        self._holds: dict[int, Hold] = {}  # By env.
+        self._holds: dict[int, Hold] = {}  # By the choice's place among those of all envs.
         self._n_holds = self._n_steps_held = 1
 
     @override
@@ -85,37 +103,45 @@ class EzGreedy(EpsilonGreedy):
         if not decision.is_training:  # Nothing says that one call of `predict` follows on from another.
             return super().choose(decision, rng)
         rate, mean_length = decision.exploration_rate, self._n_steps_held / self._n_holds
-        holds = self._continued(decision) if self._holds else {}
         probability = rate / (rate + (1 - rate) * mean_length) if rate < 1 else 1.0
-        starts = [
-            draw < probability and env not in holds for env, draw in enumerate(rng.random(decision.size).tolist())
-        ]
-        if any(starts):
-            where = np.array(starts)
-            for env, choice in zip(
-                where.nonzero()[0].tolist(), decision.random_choices(rng, where).tolist(), strict=True
-            ):
-                holds[env] = choice, min(rng.zipf(ZIPF_EXPONENT), LONGEST_HOLD) - 1, _digest(decision, env)
+        shape, digest = decision.shape, _Digests(decision)
+        holds = self._continued(decision, digest) if self._holds else {}
+        draws = rng.random(math.prod(shape)).tolist()
+        if any(starts := [draw < probability and place not in holds for place, draw in enumerate(draws)]):
+            where = np.reshape(starts, shape)
+            random_choices = decision.random_choices(rng, where).tolist()
+            for place, choice in zip(np.flatnonzero(where).tolist(), random_choices, strict=True):
+                n_steps = min(rng.zipf(ZIPF_EXPONENT), LONGEST_HOLD)
+                holds[place] = choice, n_steps - 1, digest[place * decision.size // len(draws)]
                 self._n_holds += 1
-        choices = decision.greedy_choices() if len(holds) < decision.size else np.zeros(decision.size, np.int64)
-        for env, (choice, *_) in holds.items():
-            choices[env] = choice
+        choices = decision.greedy_choices() if len(holds) < len(draws) else np.zeros(shape, np.int64)
+        for place, (choice, *_) in holds.items():
+            choices.flat[place] = choice
         self._holds, self._n_steps_held = holds, self._n_steps_held + len(holds)
         return choices
 
-    def _continued(self, decision: Decision) -> dict[int, Hold]:
+    def _continued(self, decision: Decision, digest: _Digests) -> dict[int, Hold]:
         holds, starts, masks = {}, decision.episode_starts, decision.masks
-        for env, (choice, n_left, digest) in self._holds.items():
+        n_branches = decision.branches.count if decision.branches else 1
+        for place, (choice, n_left, last_digest) in self._holds.items():
+            env = place // n_branches
             is_open = (
                 n_left and decision.exploration_rate and env < decision.size and (starts is None or not starts[env])
             )
-            if is_open and (masks is None or masks[env, choice]) and (now := _digest(decision, env)) != digest:
-                holds[env] = choice, n_left - 1, now
+            if is_open and (masks is None or masks[env, choice]) and digest[env] != last_digest:
+                holds[place] = choice, n_left - 1, digest[env]
         return holds
 
 
-def _digest(decision: Decision, env: int) -> int:
-    return xxh3_64_intdigest(b"".join(part[env].tobytes() for part in split(decision.observations).values()))
+class _Digests(dict[int, int]):
+    """Of each env's observation, worked out when first needed."""
+
+    def __init__(self, decision: Decision) -> None:
+        self._observations = decision.observations
+
+    def __missing__(self, env: int) -> int:
+        self[env] = xxh3_64_intdigest(b"".join(part[env].tobytes() for part in split(self._observations).values()))
+        return self[env]
 
 
 class Boltzmann(Exploration):
@@ -130,9 +156,9 @@ class Boltzmann(Exploration):
     @override
     def choose(self, decision: Decision, rng: np.random.Generator) -> np.ndarray:
         temperature = decision.exploration_rate if self.temperature is None else self.temperature
-        q_values = decision.q_values()
+        q_values = decision.q_values() / math.prod(decision.shape[1:])  # An action's value is its branches' mean.
         # The Gumbel-max trick needs no exponentials, and holds down to a temperature of 0.
-        return (q_values + temperature * rng.gumbel(size=q_values.shape)).argmax(axis=1)
+        return decision.best(q_values + temperature * rng.gumbel(size=q_values.shape))
 
 
 EXPLORATIONS = {"ez_greedy": EzGreedy, "epsilon_greedy": EpsilonGreedy, "boltzmann": Boltzmann}

@@ -13,9 +13,9 @@ def success_probability(model: Any, env: gym.Env) -> float:
     """The probability that `model`'s greedy policy reaches the goal within `env`'s time limit.
 
     :param model: Anything with SB3's `predict`.
-    :param env: One of our lake ids, or `CropAroundAgent` around a lake from `gym.make`.
+    :param env: One of our lake ids, or a lake from `gym.make`, with or without `CropAroundAgent`.
     """
-    lake, view = env.get_wrapper_attr("lake"), env.get_wrapper_attr("view")
+    lake, view = _lake(env), env.get_wrapper_attr("view") if env.has_wrapper_attr("view") else lambda cell, _: cell
     last_actions = [*range(lake.action_space.n), None]
     greedy = [
         model.predict(np.stack([view(cell, last) for last in last_actions]), deterministic=True)[0] for cell in lake.P
@@ -30,7 +30,7 @@ def best_success_probability(env: gym.Env) -> float:
 
 def optimal_q_values(env: gym.Env, gamma: float) -> np.ndarray:
     """The (cells, actions) values of the best policy, with no time limit."""
-    lake = env.get_wrapper_attr("lake")
+    lake = _lake(env)
     cell, action, probability, destination, reward, ends = _moves(lake)
     q_values = np.zeros((len(lake.P), lake.action_space.n))
     for _ in range(MOST_SWEEPS):
@@ -39,6 +39,10 @@ def optimal_q_values(env: gym.Env, gamma: float) -> np.ndarray:
         if np.abs(q_values - before).max() < 1e-13:
             break
     return q_values
+
+
+def _lake(env: gym.Env) -> Any:
+    return env.get_wrapper_attr("lake") if env.has_wrapper_attr("lake") else env.unwrapped
 
 
 def _moves(lake: Any) -> list[np.ndarray]:
@@ -54,7 +58,7 @@ def _success_from_start(env: gym.Env, act: Callable[[np.ndarray], np.ndarray]) -
     """
     if env.spec is None or env.spec.max_episode_steps is None:
         raise ValueError(f"{env} has no time limit: make the lake with gym.make.")
-    lake = env.get_wrapper_attr("lake")
+    lake = _lake(env)
     cell, action, probability, destination, *_ = _moves(lake)
 
     # Holes and the goal lead only to themselves, so the probability is that of being on the goal at the end.

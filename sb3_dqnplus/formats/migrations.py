@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 5, 5, 3
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 6, 6, 3
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -98,6 +98,9 @@ def upgraded_buffer(saved: dict[str, Any]) -> dict[str, Any]:
         saved["settings"]["cut_returns"] = False
         sizes = np.sort(np.abs(saved["state"]["columns"]["rewards"]), axis=None)
         saved["state"]["largest_rewards"] = tuple([0.0, 0.0, 0.0, *sizes[-3:].tolist()][-3:])
+    if version < 6:
+        saved["settings"] |= {"sequence_length": None, "burn_in": 8}
+        saved["state"]["sequences"] = None
     return saved
 
 

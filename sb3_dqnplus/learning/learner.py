@@ -27,6 +27,8 @@ from sb3_dqnplus.networks.scaling import value_scale_of
 _loss_settings = attrgetter(*(each.name for each in fields(LossConfig)))
 # A smaller gap to the best action may be only noise. It is a share of the batch's mean TD error.
 SMALLEST_CLEAR_GAP = 1.0
+# The weight of the largest priority in that of a sequence, as in R2D2. The rest goes to their mean.
+SHARE_OF_LARGEST = 0.9
 
 
 class UpdateResult(NamedTuple):
@@ -99,6 +101,9 @@ class Learner:
             scaler.after_update(targets)
         if "cut_off" in metrics:
             self._support_watch.note(metrics["cut_off"], head_of(self.policy.q_net))
+        if batch.states is not None:
+            steps = priorities.reshape(-1, len(batch.states))
+            steps[:] = SHARE_OF_LARGEST * steps.max(axis=0) + (1 - SHARE_OF_LARGEST) * steps.mean(axis=0)
         return UpdateResult(metrics, priorities.copy(), gaps > SMALLEST_CLEAR_GAP * metrics["td_error"])
 
     @contextmanager

@@ -11,24 +11,18 @@ from torch.nn import functional as F
 from sb3_dqnplus.config import LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.augmentation import RandomShift
+from sb3_dqnplus.learning.passes import Passes, SequencePasses
 from sb3_dqnplus.learning.targets import Greedy, Munchausen, legal
-from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, Head, LossOutput, QuantileHead, gives_returns
-from sb3_dqnplus.networks.prediction import Prediction, head_of, predict
-from sb3_dqnplus.networks.q_network import PreparedObservations
+from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, Head, LossOutput, QuantileHead
+from sb3_dqnplus.networks.memory import core_of
+from sb3_dqnplus.networks.prediction import Prediction, head_of
 from sb3_dqnplus.networks.scaling import value_scale_of
-from sb3_dqnplus.spaces.actions import ActionCodec
-from sb3_dqnplus.spaces.observations import join, split
+from sb3_dqnplus.spaces.actions import codec_of
 
 ELEMENTWISE = {"mse": partial(F.mse_loss, reduction="none"), "huber": partial(F.smooth_l1_loss, reduction="none")}
 # Munchausen's constants and the quantile loss were made for rewards of 1. This many units stand for such a reward.
 SMALL_REWARD = 0.1
 PAPER_TEMPERATURE = 0.03
-
-
-def _predict(q_net: Any, observations: Any, fractions: th.Tensor | None = None) -> Prediction:
-    if not isinstance(observations, PreparedObservations):  # A user's network may change its input in place.
-        observations = join({key: part.clone() for key, part in split(observations).items()})
-    return predict(q_net, observations, fractions)
 
 
 class BatchLoss(NamedTuple):
@@ -46,14 +40,15 @@ class TDLoss:
 
     def __init__(self, policy: DQNPolicy, config: LossConfig) -> None:
         self._policy, self._config = policy, config
-        self._codec = ActionCodec(policy.action_space)
+        self._codec = codec_of(policy).on(policy.device)
+        self._passes = SequencePasses if core_of(policy.q_net) else Passes
         self._augment = RandomShift(policy.observation_space, config.random_shift)
         self._elementwise = ELEMENTWISE[config.loss] if isinstance(config.loss, str) else config.loss
         self._scale = value_scale_of(policy.q_net)
         head = head_of(policy.q_net)
         if callable(config.loss) and type(head).loss in (CategoricalHead.loss, QuantileHead.loss):
             raise ValueError(f"{type(head).__name__} has a loss of its own. To change it, subclass the `head`.")
-        self._scales_loss = self._scale is not None and gives_returns(head)
+        self._scales_loss = self._scale is not None and policy.q_net.scales_outputs
         # Our Huber losses bend in proportion to the unit. A user's loss gets the values as they are.
         is_ours = isinstance(config.loss, str) and type(head).loss in (Head.loss, QuantileHead.loss)
         self._compares_in_units = self._scales_loss and is_ours
@@ -61,37 +56,35 @@ class TDLoss:
     def _rule(self) -> Greedy | Munchausen:
         config = self._config
         if not config.munchausen:
-            return Greedy()
+            return Greedy(self._codec)
         temperature, clip = config.munchausen_temperature, config.munchausen_clip
         unit = 1.0 if self._scale is None or temperature else SMALL_REWARD * self._scale.unit
-        return Munchausen(
-            config.munchausen_alpha, temperature or PAPER_TEMPERATURE * unit, -unit if clip is None else clip
-        )
+        least = -unit if clip is None else clip
+        return Munchausen(self._codec, config.munchausen_alpha, temperature or PAPER_TEMPERATURE * unit, least)
 
     def __call__(self, batch: Batch, prepare: Callable[[Any], Any]) -> BatchLoss:
         """:param prepare: Does the work on observations that both networks can share."""
-        online, scale = self._policy.q_net, self._scale
-        obs, next_obs = prepare(self._augment(batch.observations)), prepare(self._augment(batch.next_observations))
-        choices = self._codec.to_choices(batch.actions.long())
-        fractions, next_fractions = (head_of(online).draw_fractions(len(choices)) for _ in range(2))
+        online, scale, codec = self._policy.q_net, self._scale, self._codec
+        passes = self._passes(batch, lambda observations: prepare(self._augment(observations)))
+        choices, masks = codec.to_choices(batch.actions.long()), codec.to_choice_masks(batch.masks)
+        fractions, next_fractions = (head_of(online).draw_fractions(passes.n_rows) for _ in range(2))
 
         self._policy.set_training_mode(True)
-        prediction = _predict(online, obs, fractions)
+        prediction = passes.now(online, fractions)
         # Select as when acting: without dropout, and without moving batch norm's statistics.
         self._policy.set_training_mode(False)
         discounts = (1 - batch.dones) * batch.discounts
         with th.no_grad():
             all_q_values = prediction.q_values()
-            rewards, future = self._look_ahead(batch, choices, obs, all_q_values, next_obs, next_fractions)
+            rewards, future = self._look_ahead(batch, passes, choices, masks, all_q_values, next_fractions)
             targets = Distribution(rewards + discounts * future.returns, future.probabilities)
 
         taken = prediction.of(choices)
-        output = self._head_loss(taken, targets, fractions)
+        output = self._head_loss(taken, targets, None if fractions is None else passes.used_now(fractions))
         with th.no_grad():
             q_values, mean_targets = taken.q_values(), targets.mean()
             td_errors = (mean_targets - q_values).abs()
-            best = legal(all_q_values, batch.masks).argmax(dim=1, keepdim=True)
-            gaps = all_q_values.gather(1, best).squeeze(1) - q_values
+            gaps = prediction.of(codec.best(legal(all_q_values, masks))).q_values() - q_values
         means = {
             "loss": (batch.weights * output.losses).mean(),
             "mean_q": q_values.mean(),
@@ -114,17 +107,17 @@ class TDLoss:
         return BatchLoss(objective, means, priorities.detach().reshape(-1), head_targets, gaps)
 
     def _look_ahead(
-        self, batch: Batch, choices: th.Tensor, obs: Any, q_values: th.Tensor, next_obs: Any, fractions: Any
+        self, batch: Batch, passes: Passes, choices: th.Tensor, masks: Any, q_values: th.Tensor, fractions: Any
     ) -> tuple[th.Tensor, Distribution]:
         """The (B, 1) rewards to learn from, and the returns that follow them."""
         online, target, double_q = self._policy.q_net, self._policy.q_net_target, self._config.double_q
-        rule, next_prediction = self._rule(), _predict(target, next_obs, fractions)
-        selector = _predict(online, next_obs) if double_q else next_prediction
-        future = rule.future(next_prediction, selector.q_values(), batch.next_masks)
+        rule, next_prediction = self._rule(), passes.later(target, fractions)
+        selector = passes.later(online) if double_q else next_prediction
+        future = rule.future(next_prediction, selector.q_values(), self._codec.to_choice_masks(batch.next_masks))
         if self._scale is not None and not self._config.munchausen:  # Its values are more than the rewards.
             future = future._replace(returns=future.returns.clamp(*self._scale.bounds.chunk(2)))
         rewards = rule.rewards(
-            batch.rewards, choices, lambda: q_values if double_q else _predict(target, obs).q_values(), batch.masks
+            batch.rewards, choices, lambda: q_values if double_q else passes.now(target).q_values(), masks
         )
         return rewards, future
 

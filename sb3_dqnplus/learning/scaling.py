@@ -79,7 +79,8 @@ class Scaler:
     def _is_first_layer_frozen(self) -> bool:
         """Then it could not follow its inputs' statistics, and the user means it to stay as it is."""
         has_rate = any(group["lr"] for group in self._policy.optimizer.param_groups)
-        return not (has_rate and next(self._networks[0].q_net.parameters()).requires_grad)
+        first_layers = self._networks[0].core or self._networks[0].q_net
+        return not (has_rate and next(first_layers.parameters()).requires_grad)
 
     @th.no_grad()
     def _set_unit(self, unit: float, keeps_values: bool = True) -> None:

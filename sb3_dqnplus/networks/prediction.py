@@ -1,5 +1,6 @@
 """All that a Q-network says of some observations, by way of its own `forward` and hooks."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch as th
@@ -19,10 +20,19 @@ class Prediction(NamedTuple):
     outputs: th.Tensor
     offsets: th.Tensor | None = None
 
+    def _changed(self, change: Callable[[th.Tensor], th.Tensor]) -> Prediction:
+        return Prediction(self.head, change(self.outputs), None if self.offsets is None else change(self.offsets))
+
     def of(self, choices: th.Tensor) -> Prediction:
-        """The same without the axis of actions, for (B, 1) `choices`."""
-        offsets = None if self.offsets is None else _take(self.offsets, choices)
-        return Prediction(self.head, _take(self.outputs, choices), offsets)
+        """The same without the axis of choices, for (B, D) `choices`. D branches are averaged, as in DecQN."""
+        return self._changed(lambda values: _take(values, choices))
+
+    def mixed(self, weights: th.Tensor) -> Prediction:
+        """The same without the axis of choices, which are summed by (B, A, 1) `weights`."""
+        return self._changed(lambda values: (weights * values).sum(dim=1))
+
+    def at(self, rows: th.Tensor) -> Prediction:
+        return self._changed(lambda values: values.index_select(0, rows))
 
     def distribution(self) -> Distribution:
         returns, probabilities = self.head.distribution(self.outputs)
@@ -35,8 +45,10 @@ class Prediction(NamedTuple):
 
 def _take(outputs: th.Tensor, choices: th.Tensor) -> th.Tensor:
     if outputs.shape[2] == 1:
-        return outputs.squeeze(2).gather(1, choices)
-    return outputs.gather(1, choices[:, :, None].expand(-1, 1, outputs.shape[2])).squeeze(1)
+        taken = outputs.squeeze(2).gather(1, choices)
+        return taken if choices.shape[1] == 1 else taken.mean(dim=1, keepdim=True)
+    taken = outputs.gather(1, choices[:, :, None].expand(-1, -1, outputs.shape[2]))
+    return taken.squeeze(1) if choices.shape[1] == 1 else taken.mean(dim=1)
 
 
 def head_of(q_net: nn.Module) -> Head:

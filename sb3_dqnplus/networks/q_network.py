@@ -1,4 +1,4 @@
-"""SB3's Q-network with a head, a dueling last layer, noise, LayerNorm and scaling, each as its config says."""
+"""SB3's Q-network with a head, a dueling last layer, noise, LayerNorm, scaling and memory, each if asked."""
 
 import threading
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from sb3_dqnplus.arguments import require_instance
 from sb3_dqnplus.config import NetworkConfig
 from sb3_dqnplus.networks.heads import Head, gives_returns, head_factory
 from sb3_dqnplus.networks.layers import add_layer_norm, make_noisy
+from sb3_dqnplus.networks.memory import LstmCore
 from sb3_dqnplus.networks.scaling import ValueScale, standardizer_for
 
 
@@ -47,12 +48,20 @@ def dueling_sum(outputs: th.Tensor) -> th.Tensor:
 
 
 class QNetworkPlus(QNetwork):
-    """`forward` gives (B, A) Q-values as in SB3, whatever the head. It takes `QNetwork`'s arguments, and a config."""
+    """`forward` gives (B, A) Q-values as in SB3, whatever the head. It takes `QNetwork`'s arguments, and a config.
 
-    def __init__(self, *args: Any, design: NetworkConfig | None = None, **kwargs: Any) -> None:
+    :param lstm: The width and the number of layers of an LSTM after the extractor, if there is to be one.
+    """
+
+    def __init__(
+        self, *args: Any, design: NetworkConfig | None = None, lstm: tuple[int, int] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.design = design = design or NetworkConfig()
-        width = self.net_arch[-1] if self.net_arch else self.features_dim
+        self.core = LstmCore(self.features_dim, self.activation_fn, *lstm) if lstm else None
+        if self.core:
+            self.q_net[0] = nn.Linear(self.core.width, [*self.net_arch, int(self.action_space.n)][0])
+        width = [self.core.width if self.core else self.features_dim, *self.net_arch][-1]
         self.head = require_instance("head", head_factory(design.head)(design, width), Head)
         n_outputs = (int(self.action_space.n) + design.dueling) * self.head.n_outputs
         if n_outputs != self.action_space.n:
@@ -86,6 +95,7 @@ class QNetworkPlus(QNetwork):
         """The head's (B, A, K) numbers."""
         tap = self._tap()
         features = features if self.standardizer is None else self.standardizer(features)
+        features = features if self.core is None else self.core(features)
         outputs = self.head.outputs(self.q_net, features, tap.fractions if tap else fractions)
         outputs = dueling_sum(outputs) if self.design.dueling else outputs
         if self.scales_outputs and self.value_scale is not None:
@@ -108,4 +118,5 @@ class QNetworkPlus(QNetwork):
 
     @override
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"design": self.design}
+        lstm = self.core and (self.core.lstm.hidden_size, self.core.lstm.num_layers)
+        return super()._get_constructor_parameters() | {"design": self.design, "lstm": lstm}

@@ -40,6 +40,11 @@ def arguments_for(buffer_class: Any, config: ReplayConfig) -> dict[str, Any]:
         "reward_clip": [None],
         "cut_returns": [False],
     }
+    if config.sequence_length:
+        raise ValueError(
+            f"{buffer_class.__name__} cannot give the sequences that an LSTM policy learns from. "
+            "Use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+        )
     for name, values in possible.items():
         if getattr(config, name) not in values and name not in takes:
             raise ValueError(
@@ -81,6 +86,15 @@ class Replay:
             raise ValueError(
                 f"{type(self.buffer).__name__} cannot keep the env's action masks. Pass `use_masking=False`, "
                 "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+            )
+
+    def require_room_for_sequences(self) -> None:
+        """A sequence whose start has been overwritten cannot be learned from."""
+        config, buffer = self._config, self.buffer
+        if config.sequence_length and buffer.buffer_size < (least := 2 * (config.burn_in + config.sequence_length)):
+            raise ValueError(
+                f"`buffer_size` must be at least {least * buffer.n_envs}, not {buffer.capacity}, to hold two sequences "
+                "of `burn_in + sequence_length` steps for each env."
             )
 
     def seed(self, rng: np.random.Generator) -> None:

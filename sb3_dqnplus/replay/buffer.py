@@ -1,5 +1,6 @@
 """ReplayBufferPlus: a ring of transitions that joins streams, stores, a sampler and n-step returns."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from copy import deepcopy
 from operator import attrgetter
@@ -20,16 +21,17 @@ from sb3_dqnplus.formats import migrations
 from sb3_dqnplus.formats.pickles import Portable
 from sb3_dqnplus.replay import freaks, n_step
 from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sampler
+from sb3_dqnplus.replay.sequences import Sequences, Windows
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
 from sb3_dqnplus.replay.streams import Streams, contents
-from sb3_dqnplus.spaces.actions import ActionCodec
-from sb3_dqnplus.spaces.observations import Observations, join, split_space
+from sb3_dqnplus.spaces.actions import EnvActions, stored_dtype
+from sb3_dqnplus.spaces.observations import Observations, join, split, split_space
 
 CPU = th.device("cpu")
 COLUMNS = ("actions", "rewards", "dones", "timeouts", "off_policy")
 # These are in the state dict, or are made anew from it.
 CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
-CONTENTS |= {"_largest_rewards"}
+CONTENTS |= {"_largest_rewards", "_sequences"}
 
 
 def _setting(name: str) -> Any:
@@ -49,7 +51,7 @@ class ReplayBufferPlus(ReplayBuffer):
     per_alpha, per_beta, per_eps, greedy_fraction = map(
         _setting, ("per_alpha", "per_beta", "per_eps", "greedy_fraction")
     )
-    cut_returns = _setting("cut_returns")
+    cut_returns, sequence_length, burn_in = map(_setting, ("cut_returns", "sequence_length", "burn_in"))
     # The exponent of the importance weights, once something has moved it from `per_beta`.
     beta: float | None = None
     clips_freaks = False  # As its model's `auto_scale` says.
@@ -70,7 +72,8 @@ class ReplayBufferPlus(ReplayBuffer):
     ) -> None:
         n_rows = max(clean("buffer_size", buffer_size) // n_envs, 1)
         # Not ReplayBuffer's constructor, which would allocate its own observation arrays.
-        BaseBuffer.__init__(self, n_rows, observation_space, action_space, device, n_envs)
+        BaseBuffer.__init__(self, n_rows, observation_space, spaces.Discrete(1), device, n_envs)
+        self.action_space, self.action_dim = action_space, math.prod(action_space.shape or ())
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.rng = generators.new_generator() if seed is None else np.random.default_rng(seed)
@@ -83,7 +86,7 @@ class ReplayBufferPlus(ReplayBuffer):
 
     def _allocate(self) -> None:
         grid = (self.buffer_size, self.n_envs)
-        self.actions = np.zeros((*grid, self.action_dim), self._maybe_cast_dtype(self.action_space.dtype))
+        self.actions = np.zeros((*grid, self.action_dim), self._maybe_cast_dtype(stored_dtype(self.action_space)))
         self.rewards = np.zeros(grid, np.float32)
         self.dones = np.zeros(grid, bool)
         self.timeouts = np.zeros(grid, bool)
@@ -94,6 +97,7 @@ class ReplayBufferPlus(ReplayBuffer):
         self._stores = {key: make_store(self.capacity, *layout) for key, layout in self._layouts.items()}
         self._illegal: ArrayStore | None = None  # Slots that were never given masks hold zeros: all is legal.
         self._streams = Streams(self.capacity)
+        self._sequences: Sequences | None = None
 
     @property
     def capacity(self) -> int:
@@ -216,7 +220,9 @@ class ReplayBufferPlus(ReplayBuffer):
             store.write(slots, streams, obs[key], next_obs[key])
         if self._illegal:
             self._illegal.write(slots, streams, *illegal)
-        self._streams.add(streams, contents(obs, count), contents(next_obs, count), dones)
+        gaps = self._streams.add(streams, contents(obs, count), contents(next_obs, count), dones)
+        if self._sequences:
+            self._sequences.add(gaps)
         sampler.add(count)
         self._move_position()
 
@@ -225,6 +231,15 @@ class ReplayBufferPlus(ReplayBuffer):
         illegal = self._checked_illegal(masks, next_masks, count := len(masks))
         assert self._illegal
         self._illegal.write(self._slots(self.n_added - count, count), (), *illegal)
+
+    def add_states(self, states: np.ndarray) -> None:
+        """Give the steps just added the states, a row for each, that a recurrent network had before it saw them."""
+        if self.config.sequence_length:
+            self._indexed().add_states(states, self.config.sequence_length)
+
+    def _indexed(self) -> Sequences:
+        self._sequences = self._sequences or Sequences(self._streams)
+        return self._sequences
 
     def _slots(self, first_number: int, count: int) -> slice | np.ndarray:
         first = first_number % (capacity := self.capacity)
@@ -246,11 +261,11 @@ class ReplayBufferPlus(ReplayBuffer):
         if masks is None and next_masks is None:
             return [False, False]
         self._illegal = self._illegal or self._new_mask_store()
-        shape = count, ActionCodec(self.action_space).n_choices
+        shape = count, EnvActions(self.action_space).n_flags
         return [False if side is None else np.logical_not(side).reshape(shape) for side in (masks, next_masks)]
 
     def _new_mask_store(self) -> ArrayStore:
-        return ArrayStore(self.capacity, (ActionCodec(self.action_space).n_choices,), bool)
+        return ArrayStore(self.capacity, (EnvActions(self.action_space).n_flags,), bool)
 
     def truncate_episodes(self, streams: Iterable[Hashable] | None = None) -> None:
         """End the open episodes of `streams`, or of all, as a time limit would. Call it at a reset with no `done`."""
@@ -263,13 +278,21 @@ class ReplayBufferPlus(ReplayBuffer):
     @override
     @np.errstate(under="ignore")
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Batch:  # type: ignore[override]
-        """Draw `batch_size` transitions. If `env` is given, it normalizes their observations and rewards."""
+        """Draw `batch_size` transitions, or with a `sequence_length`, enough sequences to give that many.
+
+        :param env: Normalizes their observations and rewards.
+        """
         if not self.n_added:
             raise ValueError("Cannot sample from an empty replay buffer.")
-        sampler = self.sampler
-        drawn = sampler.draw(batch_size, self.config.per_beta if self.beta is None else self.beta)
+        sampler, length = self.sampler, self.config.sequence_length
+        count = math.ceil(batch_size / length) if length else batch_size
+        drawn = sampler.draw(count, self.config.per_beta if self.beta is None else self.beta)
         slots, weights = drawn if type(sampler) in SAMPLERS.values() else checked_draw(sampler, drawn)
-        return self._batch(slots, weights, env, self.config.n_steps)
+        if not length:
+            return self._batch(slots, weights, env, self.config.n_steps)
+        windows = self._indexed().around(slots, self.dones, self.config, self.rng)
+        weights = np.tile(weights * windows.are_whole, length)
+        return self._batch(windows.slots.take(windows.rows), weights, env, self.config.n_steps, windows)
 
     @np.errstate(under="ignore")
     def transitions(
@@ -295,9 +318,17 @@ class ReplayBufferPlus(ReplayBuffer):
             raise ValueError(f"`indices` must be from 0 to {self.n_stored - 1}, not {slots}.")
         return slots
 
-    def _batch(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None, n_steps: int) -> Batch:
+    def _batch(
+        self,
+        slots: np.ndarray,
+        weights: np.ndarray,
+        env: VecNormalize | None,
+        n_steps: int,
+        windows: Windows | None = None,
+    ) -> Batch:
         cuts = self.off_policy if self.config.cut_returns else None
         following, last = n_step.windows(slots, self._streams.links, self.dones, n_steps, cuts)
+        last = last if windows is None else np.minimum(last, windows.n_left)
         rewards = self.rewards.take(following)
         rewards = self._normalize_reward(
             freaks.clipped(rewards, self._largest_rewards) if self.clips_freaks else rewards, env
@@ -308,13 +339,17 @@ class ReplayBufferPlus(ReplayBuffer):
         last_slots = following[np.arange(len(last)), last]
         terminated = self.dones.take(last_slots) & ~self.timeouts.take(last_slots)
 
-        obs, next_obs = {}, {}
-        for key, store in self._stores.items():
-            obs[key], next_obs[key] = store.read(slots, last_slots)
+        if windows is None:
+            obs, next_obs = self._read(slots, last_slots, env)
+        else:
+            firsts, rests = map(split, self._read(windows.slots[0], windows.slots.ravel(), env))
+            histories = {key: np.concatenate([firsts[key], rests[key]]) for key in firsts}
+            next_rows = windows.rows + (last + 1) * len(windows.states)
+            obs, next_obs = (join({key: histories[key][at] for key in histories}) for at in (windows.rows, next_rows))
         columns = (
-            self._normalize_obs(join(obs), env),
+            obs,
             self.actions.reshape(-1, self.action_dim).take(slots, axis=0),
-            self._normalize_obs(join(next_obs), env),
+            next_obs,
             *np.array([terminated, returns, discounts, weights], np.float32)[:, :, None],
         )
         are_plain = self.device == CPU and not isinstance(columns[0], dict)
@@ -322,7 +357,19 @@ class ReplayBufferPlus(ReplayBuffer):
         batch.sampled_at = self.n_added
         if self._illegal:
             batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
+        if self.action_dim > 1 and not batch.actions.is_floating_point():
+            batch = batch._replace(actions=batch.actions.long())
+        if windows:
+            of_sequences = join(histories), windows.states, windows.rows, next_rows
+            batch.histories, batch.states, batch.rows, batch.next_rows = map(self._as_tensors, of_sequences)
         return batch
+
+    def _read(self, slots: np.ndarray, next_slots: np.ndarray, env: VecNormalize | None) -> tuple[Any, Any]:
+        """The observations before the steps of `slots`, and after those of `next_slots`."""
+        obs, next_obs = {}, {}
+        for key, store in self._stores.items():
+            obs[key], next_obs[key] = store.read(slots, next_slots)
+        return self._normalize_obs(join(obs), env), self._normalize_obs(join(next_obs), env)
 
     def _as_tensors(self, values: Observations) -> Any:
         if isinstance(values, dict):
@@ -365,6 +412,7 @@ class ReplayBufferPlus(ReplayBuffer):
             "illegal": self._illegal and self._illegal.state_dict(n_stored),
             "largest_rewards": self._largest_rewards,
             "streams": self._streams.state_dict(),
+            "sequences": self._sequences and self._sequences.state_dict(),
             "sampler": sampler.state_dict() if self._has_plain_sampler else Portable(sampler),
             "is_sampler_assigned": self._is_sampler_assigned,
             "rng": self.rng,
@@ -384,6 +432,8 @@ class ReplayBufferPlus(ReplayBuffer):
             self._illegal = self._new_mask_store()
             self._illegal.load_state_dict(state["illegal"])
         self._largest_rewards = state["largest_rewards"]
+        if state["sequences"]:  # While the streams are empty, there is nothing for it to work out.
+            self._indexed().load_state_dict(state["sequences"])
         self._streams.load_state_dict(state["streams"])
         self._move_position()
         self.rng, sampler = state["rng"], state["sampler"]

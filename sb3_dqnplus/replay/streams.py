@@ -26,18 +26,23 @@ class Streams:
         # For each stream in mid-episode: the number of its newest step, and the observation that it ended on, if known.
         self._cursors: dict[Hashable, tuple[int, bytes | None]] = {}
 
-    def add(self, streams: Iterable[Hashable], starts: list[bytes], ends: list[bytes], dones: np.ndarray) -> None:
-        """Count one step of each of `streams`. It continues the last only if it starts where that one ended."""
-        links, cursors, number, capacity = self.links.data, self._cursors, self.n_added, len(self.links)
+    def add(self, streams: Iterable[Hashable], starts: list[bytes], ends: list[bytes], dones: np.ndarray) -> list[int]:
+        """Count one step of each of `streams`. It continues the last only if it starts where that one ended.
+
+        :return: For each, how many transitions earlier the step that it continues was added, or 0 if there is none.
+        """
+        links, cursors, number, capacity, gaps = self.links.data, self._cursors, self.n_added, len(self.links), []
         for stream, start, end, done in zip(streams, starts, ends, dones.tolist(), strict=True):
             links[slot := number % capacity] = 0
             last, last_end = cursors.pop(stream, (-capacity, None))
-            if (last_end == start or last_end is None) and number - last < capacity:
+            if continues := (last_end == start or last_end is None) and number - last < capacity:
                 links[last % capacity] = slot - last % capacity
+            gaps.append(number - last if continues else 0)
             if not done:
                 cursors[stream] = number, end
             number += 1
         self.n_added = number
+        return gaps
 
     def cut(self, streams: Iterable[Hashable] | None = None) -> list[int]:
         """Let no later step continue `streams`, or by default any. Return the slots at which they stop."""

@@ -47,18 +47,21 @@ def _fitted(pixels: np.ndarray) -> Image.Image:
 def _play(model: Any, envs: VecEnv) -> tuple[list[Moment], bool]:
     """Play greedily, and say whether the episode ended. A long one keeps every second step, then every fourth..."""
     moments: list[Moment] = []
-    observations, score, stride = envs.reset(), 0.0, 1
+    observations, score, stride, state, dones = envs.reset(), 0.0, 1, None, None
     deadline = time.monotonic() + MOST_SECONDS
     for step in tqdm(range(MOST_STEPS), "Playing an episode", leave=False, disable=None, total=math.inf):
         if step % stride == 0:
-            q_values, masks = model.q_values(observations)[0], getattr(observations, "action_masks", None)
+            q_values = model.q_values(observations, state, dones)[0]
+            masks = getattr(observations, "action_masks", model._masks_in(observations))
             screen = envs.get_images()[0] if envs.render_mode == "rgb_array" else None
             parts = {key: np.array(part[0]) for key, part in split(observations).items()}
-            q_values = q_values if masks is None else np.where(masks[0], q_values, np.nan)
+            if masks is not None:
+                q_values = np.where(model.actor.codec.to_choice_masks(masks.reshape(1, -1))[0], q_values, np.nan)
             moments.append(Moment(step, score, None if screen is None else _fitted(screen), parts, q_values))
         if len(moments) > MOST_FRAMES:
             moments, stride = moments[::2], 2 * stride
-        observations, rewards, dones, infos = envs.step(model.predict(observations, deterministic=True)[0])
+        actions, state = model.predict(observations, state, dones, deterministic=True)
+        observations, rewards, dones, infos = envs.step(actions)
         score += float(rewards[0])
         # Atari's wrappers also end an episode at each lost life.
         if dones[0] and ("episode" in infos[0] or not infos[0].get("lives")):
@@ -68,12 +71,14 @@ def _play(model: Any, envs: VecEnv) -> tuple[list[Moment], bool]:
     return moments, False
 
 
-def _action_names(envs: VecEnv) -> list[str]:
-    codec = ActionCodec(envs.action_space)
-    own = visits.visit(envs, 0, _own_action_names) if visits.can_visit(envs) else None
+def _choice_names(envs: VecEnv, codec: ActionCodec) -> list[str]:
+    if codec.n_branches > 1:
+        parts = enumerate(zip(codec.starts, codec.parts.sizes, strict=True))
+        return [f"part {part}: {value}" for part, (start, size) in parts for value in range(start, start + size)]
+    own = visits.visit(envs, 0, _own_action_names) if visits.can_visit(envs) and not codec.shape else None
     if own and len(own) >= codec.n_choices:
         return own[: codec.n_choices]
-    return [str(codec.to_actions(choice)) for choice in range(codec.n_choices)]
+    return [" ".join(map(str, np.ravel(action))) for action in codec.to_actions(np.arange(codec.n_choices))]
 
 
 def _own_action_names(env: Any) -> list[str] | None:
@@ -91,8 +96,8 @@ def _numbers(parts: dict[Any, np.ndarray]) -> Iterator[str]:
 
 
 class _Painter:
-    def __init__(self, moments: list[Moment], names: list[str]) -> None:
-        self._names, self._font = names, ImageFont.load_default(14)
+    def __init__(self, moments: list[Moment], names: list[str], codec: ActionCodec) -> None:
+        self._names, self._codec, self._font = names, codec, ImageFont.load_default(14)
         self._has_screen = moments[0].screen is not None
         q_values = np.array([moment.q_values for moment in moments])
         # Actions differ by far less than states do, so each bar is measured from the best action's value.
@@ -118,8 +123,9 @@ class _Painter:
         return frame
 
     def _paint_bars(self, draw: ImageDraw.ImageDraw, q_values: np.ndarray, left: int) -> None:
-        best = np.nanargmax(q_values)
-        shown = np.sort(np.argsort(-q_values)[:MOST_LINES])
+        chosen = self._codec.best(np.nan_to_num(q_values, nan=-np.inf)[None])[0]
+        best = chosen.repeat(self._codec.branches.sizes)  # For each choice, the best in its branch.
+        shown = np.sort(np.argsort(q_values[best] - q_values, stable=True)[:MOST_LINES])
         pitch, start, longest = min(SIDE / len(shown), 36), left + 96, SIDE - 96 - 56
         for line, action in enumerate(shown):
             middle = TOP + (line + 0.5) * pitch
@@ -127,9 +133,9 @@ class _Painter:
             if np.isnan(value := q_values[action]):
                 draw.text((start, middle), "illegal", "gray", anchor="lm")
                 continue
-            length = longest * max(1 - (q_values[best] - value) / (1.1 * self._widest_gap), 0.03)
+            length = longest * max(1 - (q_values[best[action]] - value) / (1.1 * self._widest_gap), 0.03)
             box = (start, middle - 0.35 * pitch, start + length, middle + 0.35 * pitch)
-            draw.rectangle(box, style.ORANGE if action == best else style.BLUE)
+            draw.rectangle(box, style.ORANGE if action == best[action] else style.BLUE)
             draw.text((left + SIDE, middle), f"{value:#.4g}", "black", anchor="rm")
 
 
@@ -139,7 +145,7 @@ class Film:
     def __init__(self, model: Any, env: Any) -> None:
         envs = carrying_masks(model._wrap_env(env), model.use_masking)
         moments, self.is_whole = _play(model, envs)
-        painter = _Painter(moments, _action_names(envs))
+        painter = _Painter(moments, _choice_names(envs, model.actor.codec), model.actor.codec)
         self._frames = [painter.paint(moment) for moment in tqdm(moments, "Drawing it", leave=False, disable=None)]
         self._milliseconds = 250 if len(moments) < 80 else 80
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.vec_envs.masks import carrying_masks
 
 
@@ -17,10 +16,10 @@ def greedy_values(model: Any, env: Any, n_steps: int = 3000, seconds: float = 10
     """
     envs, steps = carrying_masks(model._wrap_env(env), model.use_masking), []
     deadline = time.monotonic() + seconds
-    observations, clip = envs.reset(), model.reward_clip or np.inf
+    observations, clip, state, dones = envs.reset(), model.reward_clip or np.inf, None, None
     for _ in tqdm(range(n_steps), "Playing greedily", leave=False, disable=None):
-        actions = model.predict(observations, deterministic=True)[0]
-        q_value = model.q_values(observations)[0, ActionCodec(model.action_space).to_choices(actions[0])]
+        actions, next_state = model.predict(observations, state, dones, deterministic=True)
+        q_value, state = model.q_values(observations, state, dones, actions=actions)[0], next_state
         observations, rewards, dones, infos = envs.step(actions)
         steps.append((q_value, np.clip(rewards[0], -clip, clip), dones[0], infos[0].get("TimeLimit.truncated")))
         if time.monotonic() > deadline:

@@ -18,6 +18,7 @@ from sb3_dqnplus.env_state.keeper import wrappers
 from sb3_dqnplus.formats import pickles
 from sb3_dqnplus.vec_envs import visits
 from sb3_dqnplus.vec_envs.masks import VecCarryMasks
+from sb3_dqnplus.vec_envs.plain import VecPlainObservations
 
 LARGEST = 2**24
 # A model and its report do the work of these by themselves.
@@ -28,6 +29,7 @@ NEEDLESS = (
     vec_env.VecCheckNan,
     vec_env.VecVideoRecorder,
     VecCarryMasks,
+    VecPlainObservations,
 )
 
 

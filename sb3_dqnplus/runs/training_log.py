@@ -14,7 +14,6 @@ from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 from sb3_dqnplus.runs import folder as names
 from sb3_dqnplus.runs.callbacks import evaluators
 from sb3_dqnplus.runs.step_table import StepTable
-from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import join, split, split_space
 from sb3_dqnplus.vec_envs import visits
 
@@ -39,16 +38,14 @@ def predicted_and_obtained(model: Any, n_recent_steps: int) -> tuple[float, floa
     rows = buffer.pos - np.linspace(n_rows, (n_rows + 1) // 2, N_PROBES).astype(int)
     slots = rows % buffer.buffer_size * model.n_envs + np.arange(N_PROBES) % model.n_envs
     batch = buffer.transitions(slots, model._scaler(), n_steps=horizon)
-    q_values, next_q_values = (
-        model.actor.q_values(_as_arrays(model, side)) for side in (batch.observations, batch.next_observations)
-    )
-    if batch.next_masks is not None:
-        next_q_values = np.where(batch.next_masks.cpu().numpy(), next_q_values, next_q_values.min())
-    actions, rewards, dones, discounts = (
-        column.cpu().numpy()[:, 0] for column in (batch.actions, batch.rewards, batch.dones, batch.discounts)
-    )
-    predicted = q_values[np.arange(N_PROBES), ActionCodec(model.action_space).to_choices(actions)]
-    return float(predicted.mean()), float((rewards + (1 - dones) * discounts * next_q_values.max(axis=1)).mean())
+    obs, next_obs = (_as_arrays(model, side) for side in (batch.observations, batch.next_observations))
+    actor, next_q_values = model.actor, model.actor.q_values(next_obs)
+    if (masks := model._masks_in(next_obs) if batch.next_masks is None else batch.next_masks.cpu().numpy()) is not None:
+        next_q_values = np.where(actor.codec.to_choice_masks(masks.reshape(N_PROBES, -1)), next_q_values, -np.inf)
+    next_values = actor.q_values(next_obs, actions=actor.codec.to_actions(actor.codec.best(next_q_values)))
+    rewards, dones, discounts = (column.cpu().numpy()[:, 0] for column in (batch.rewards, batch.dones, batch.discounts))
+    predicted = actor.q_values(obs, actions=batch.actions.cpu())
+    return float(predicted.mean()), float((rewards + (1 - dones) * discounts * next_values).mean())
 
 
 def _as_arrays(model: Any, observations: Any) -> Any:
@@ -123,7 +120,8 @@ class TrainingLog(BaseCallback):
     def _add_training_row(self) -> None:
         model = self.model
         means = [total / self._count if self._count else None for total in self._sums]
-        can_probe = model._replay.is_ours and model.replay_buffer.size()
+        # A memory's state is not stored for every step.
+        can_probe = model._replay.is_ours and model.replay_buffer.size() and not model.actor.core
         values = [*means, model.exploration_rate, model.beta if model._replay.uses_beta else None]
         values += predicted_and_obtained(model, self._interval) if can_probe else [None] * 2
         self._last_step, self._sums, self._count = self._step, [0.0] * len(MEANS), 0

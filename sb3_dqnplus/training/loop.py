@@ -8,10 +8,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.config import TrainingConfig
-from sb3_dqnplus.spaces.observations import join, split
 from sb3_dqnplus.vec_envs.endings import Stepper
 
 if TYPE_CHECKING:
@@ -149,17 +148,3 @@ def collect_rollouts(
         # The online network is still during a rollout, so all the target updates due in it can be made at its end.
         self.learner.update_target()
     return rollout
-
-
-def final_observations(new_obs: Any, dones: np.ndarray, infos: Any, scaler: VecNormalize | None) -> Any:
-    """A copy of `new_obs` with, where an env was reset, the observation that its episode ended on.
-
-    :param scaler: What has scaled those, if anything.
-    """
-    parts = {key: np.array(part) for key, part in split(new_obs).items()}
-    for env in dones.nonzero()[0].tolist():
-        if (final := infos[env].get("terminal_observation")) is not None:
-            for key, part in split(scaler.unnormalize_obs(final) if scaler else final).items():
-                if key in parts:
-                    parts[key][env] = part
-    return join(parts)

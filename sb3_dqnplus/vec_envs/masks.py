@@ -1,16 +1,55 @@
 """Action masks, as sb3-contrib defines them: an env's `action_masks()` says which actions are legal now."""
 
+import math
 from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_dqnplus.config import clean
-from sb3_dqnplus.spaces.actions import ActionCodec
+from sb3_dqnplus.spaces.actions import EnvActions
+from sb3_dqnplus.spaces.observations import split_space
 from sb3_dqnplus.vec_envs import visits
 from sb3_dqnplus.vec_envs.endings import FINAL_MASKS
+
+OBSERVED = "action_mask"  # PettingZoo's key in observations, and Taxi's in infos.
+
+
+class MasksFromInfo(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Gives `action_masks()` to an env that puts its masks in `info[key]`, as Taxi does."""
+
+    def __init__(self, env: gym.Env, key: str = OBSERVED) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, key=key)
+        super().__init__(env)
+        self._key, self._masks = key, None
+
+    @override
+    def reset(self, **kwargs: Any) -> Any:
+        return self._noted(self.env.reset(**kwargs))
+
+    @override
+    def step(self, action: Any) -> Any:
+        return self._noted(self.env.step(action))
+
+    def _noted(self, result: tuple) -> tuple:
+        self._masks = result[-1].get(self._key)
+        return result
+
+    def action_masks(self) -> Any:
+        if self._masks is None:
+            raise ValueError(
+                f"The last `info` of {self.env} has no {self._key!r}. Both `reset` and `step` must give it."
+            )
+        return self._masks
+
+
+def are_observed(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
+    """Whether each observation holds its own masks."""
+    part = split_space(observation_space).get(OBSERVED)
+    return part is not None and math.prod(part.shape) == EnvActions(action_space).n_flags
 
 
 def _gives_masks(env: gym.Env) -> bool:
@@ -27,12 +66,12 @@ def has_masks(envs: VecEnv) -> bool:
 
 
 def current(envs: VecEnv) -> np.ndarray:
-    return ActionCodec(envs.action_space).checked_masks(envs.env_method("action_masks"), (envs.num_envs,), "env")
+    return EnvActions(envs.action_space).checked_masks(envs.env_method("action_masks"), (envs.num_envs,), "env")
 
 
 def after_step(envs: VecEnv, masks: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
     """The masks where each step ended. Where an env was reset, its current `masks` belong to the next episode."""
-    masks, codec = masks.copy(), ActionCodec(envs.action_space)
+    masks, codec = masks.copy(), EnvActions(envs.action_space)
     for env in np.flatnonzero(dones):
         if FINAL_MASKS in infos[env]:
             masks[env] = codec.checked_masks(infos[env][FINAL_MASKS], (), f"env {env} at its time limit")
@@ -52,9 +91,16 @@ class _DictWithMasks(dict):
     action_masks: np.ndarray | None = None
 
 
+class _TupleWithMasks(tuple):
+    action_masks: np.ndarray | None = None
+
+
 def attached(observations: Any, masks: np.ndarray) -> VecEnvObs:
     """The same observations, in which `predict` will find `masks`. It is for callers that we cannot change."""
-    carrier = _DictWithMasks(observations) if isinstance(observations, dict) else observations.view(_ArrayWithMasks)
+    if isinstance(observations, np.ndarray):
+        carrier: Any = observations.view(_ArrayWithMasks)
+    else:
+        carrier = _DictWithMasks(observations) if isinstance(observations, dict) else _TupleWithMasks(observations)
     carrier.action_masks = masks
     return carrier
 

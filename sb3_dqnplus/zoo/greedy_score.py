@@ -19,8 +19,10 @@ def greedy_score(model: Any, env: VecEnv, seconds: float) -> str:
         sync_envs_normalization(model.env, env)
     played, scores, start = EvaluationEnv(env, model), list[float](), time.monotonic()
     observations, most_seconds = played.reset(), max(4 * seconds, LEAST_PATIENCE)
+    state = dones = None
     while len(scores) < MOST_EPISODES and time.monotonic() - start < most_seconds:
-        observations, _, _, infos = played.step(model.predict(observations, deterministic=True)[0])
+        actions, state = model.predict(observations, state, dones, deterministic=True)
+        observations, _, dones, infos = played.step(actions)
         if "episode" in infos[0]:
             scores.append(float(infos[0]["episode"]["r"]))
             if time.monotonic() - start > seconds:

@@ -12,25 +12,28 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, override
 
+import gymnasium as gym
 import optuna
 from gymnasium import spaces
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import is_json_serializable
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus import arguments
 from sb3_dqnplus.config import NetworkConfig, clean
 from sb3_dqnplus.formats import files as saved_files
-from sb3_dqnplus.networks.policies import SMALLEST_NATURE_SIDE
+from sb3_dqnplus.networks.policies import suits_nature_cnn
+from sb3_dqnplus.runs.evaluations import lending
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER, described
 from sb3_dqnplus.runs.training_log import TrainingLog
 from sb3_dqnplus.saving.models import FIRST_VALUES
+from sb3_dqnplus.spaces.layouts import is_nested
 from sb3_dqnplus.spaces.observations import image_keys
 from sb3_dqnplus.vec_envs.masks import carrying_masks
+from sb3_dqnplus.vec_envs.plain import PlainObservations
 from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
 from sb3_dqnplus.zoo.greedy_score import greedy_score
 from sb3_dqnplus.zoo.zoo_run import ZooRun, describe_command
@@ -63,7 +66,13 @@ def _is_seed_given() -> bool:
 def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) and min(space.shape[1:]) >= SMALLEST_NATURE_SIDE else "MlpPolicy"  # type: ignore[index]
+    return "CnnPolicy" if suits_nature_cnn(space) else "MlpPolicy"
+
+
+def _unnested(own_wrapper: Any, env: gym.Env) -> gym.Env:
+    """SB3's vector envs cannot hold every nested space."""
+    env = own_wrapper(env) if own_wrapper else env
+    return PlainObservations(env) if is_nested(env.observation_space) else env
 
 
 class Manager(ExperimentManager):
@@ -212,7 +221,8 @@ class Manager(ExperimentManager):
 
     @override
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        envs = super().create_envs(n_envs, eval_env, no_log)
+        with lending(self, env_wrapper=partial(_unnested, self.env_wrapper)):
+            envs = super().create_envs(n_envs, eval_env, no_log)
         self._has_images = bool(image_keys(envs.observation_space))
         # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.
         return carrying_masks(envs, self._use_masking)

@@ -14,6 +14,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_compiler), pytest.param("cuda", marks=needs_cuda)])
 def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_load(device, tmp_path):
     def weights(compile):
