@@ -8,6 +8,7 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import DQN
 
 from sb3_dqnplus import DQNPlus
+from tests.test_contract import Case
 from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Counter, Lamp, Noise, assert_same_weights, small_model, stop_at
 
 pytestmark = [
@@ -52,6 +53,25 @@ def test_updates_and_q_values_are_the_cpus(policy, space, kwargs, accelerate):
     env, kwargs = ActionMasker(Noise(space), lambda _: [1, 0, 1]), kwargs | {"precision": "fp32", "learning_rate": 0}
     gpu = small_model(env, policy, device="cuda", accelerate=accelerate, **kwargs)
     assert_same_updates(gpu, small_model(env, policy, accelerate=False, **kwargs), space, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.usefixtures("without_tf32")
+@pytest.mark.parametrize(
+    "cell",
+    [
+        ("", "joint", "quantile", "Mlp"),
+        ("", "branches", "categorical", "MultiInput"),
+        ("Lstm", "one", "scalar", "Cnn"),
+        ("Lstm", "bits", "quantile", "Mlp"),
+    ],
+    ids=str,
+)
+def test_many_part_actions_and_memory_give_the_cpus_updates(cell):
+    case = Case(*cell, noisy=False, use_masking=True, precision="fp32", learning_rate=0)
+    gpu, cpu = case.model(device="cuda"), case.model(accelerate=False)
+    assert_same_updates(gpu, cpu, case.spaces[0], rtol=1e-3, atol=1e-4)
+    for on_gpu, on_cpu in zip(case.played(gpu), case.played(cpu), strict=True):
+        np.testing.assert_allclose(on_gpu[2], on_cpu[2], rtol=1e-3, atol=1e-4)
 
 
 def test_noise_differs_from_one_prediction_to_the_next():

@@ -118,7 +118,7 @@ SET_ASIDE = {
 SPACES = {
     "mobile-env": Task(_by_id("mobile_env:mobile-small-central-v0"), 40_000, n_episodes=10),
     "Masked matching": Task(_masked, 20_000, n_episodes=10, peer="MaskablePPO"),
-    "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 60_000),
+    "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 200_000),
     "CartPoleNoVel": _with_memory("rl_zoo3.import_envs:CartPoleNoVel-v1"),
     "RepeatPrevious": _with_memory("popgym:popgym-RepeatPreviousEasy-v0"),
     "CountRecall": _with_memory("popgym:popgym-CountRecallEasy-v0"),
