@@ -24,9 +24,12 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "gradient_steps": 128,
         "exploration_final_eps": 0.04,
     },
+    "dials": CARTPOLE,
+    "lstm": CARTPOLE
+    | {"policy": "MlpLstmPolicy", "policy_kwargs": {"net_arch": []}, "batch_size": 512, "train_freq": 16},
     "dict": CARTPOLE | {"policy": "MultiInputPolicy", "learning_rate": 1e-4, "batch_size": 32, "buffer_size": 50_000},
 }
-ENV_IDS = {"lake": "FrozenLakeCrop-v0", "cartpole": "CartPole-v1", "cartpole-zoo": "CartPole-v1"}
+ENV_IDS = {"lake": "FrozenLakeCrop-v0"} | dict.fromkeys(("cartpole", "cartpole-zoo", "lstm"), "CartPole-v1")
 
 
 def atari_envs(game: str = "MsPacman", n_envs: int = 1, **kwargs: Any) -> Any:
@@ -42,6 +45,7 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.envs import SimpleMultiObsEnv
 
+    from benchmarks.suite.tasks import Dials
     from sb3_dqnplus import DQNPlus
     from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN
 
@@ -53,7 +57,7 @@ def make_model(library: str, workload: str, n_envs: int = 1, **kwargs: Any) -> A
     if workload in ("atari", "impala"):
         env = atari_envs(n_envs=n_envs)
     else:
-        env = make_vec_env(ENV_IDS.get(workload, SimpleMultiObsEnv), n_envs)
+        env = make_vec_env(ENV_IDS.get(workload, Dials if workload == "dials" else SimpleMultiObsEnv), n_envs)
     if library == "off":
         return DQNPlus(env=env, **OFF | arguments)
     if library == "on":

@@ -13,6 +13,8 @@ FILE = data.DATA / "performance.csv"
 KEY = ["table", "row", "contender"]
 SPEED = "Steps a second"
 UNITS = dict.fromkeys(("training", "rainbow", "sharing", "tricks", "vector_envs", "gpu", "gpu_tricks"), SPEED) | {
+    "spaces_speed": SPEED,
+    "growth": "Cost",
     "command": "Seconds",
     "checkpoint": "Seconds",
     "calls": "µs a call",

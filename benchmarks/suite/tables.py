@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from benchmarks.results import data
-from benchmarks.suite.tasks import SET_ASIDE, SUITE, TASKS
+from benchmarks.suite.tasks import SET_ASIDE, SPACES, SUITE, TASKS
 
 OURS, PEERS = "DQNPlus", ["SB3 DQN", "SB3 PPO"]
 N_RESAMPLES = 2000
@@ -91,4 +91,18 @@ def race() -> Rows:
         yield task, *(each.get(contender, "").replace("inf", "no") for contender in contenders)
 
 
-TABLES = (suite, set_aside, summary, ablation, race)
+def spaces() -> Rows:
+    yield "Task", "Random", "Peer", "Its steps", "Its score", "Its time", OURS, "Each seed", "Our time"
+    runs = data.read("spaces")
+    for name, task in SPACES.items():
+        random, peer, ours = (runs[(runs.task == name) & (runs.contender == each)] for each in ("Random", "Peer", OURS))
+        theirs = task.peer, f"{task.steps:,}", " / ".join(map(_shown, peer.score)), f"{peer.seconds.median():.0f} s"
+        own = (
+            f"**{_shown(ours.score.median())}**",
+            " / ".join(map(_shown, ours.score)),
+            f"{ours.seconds.median():.0f} s",
+        )
+        yield name, _shown(random.score.median()), *theirs, *own
+
+
+TABLES = (suite, set_aside, summary, ablation, race, spaces)

@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import OLD_DEFAULTS, VECTOR, Counter, Rota, everything, flat
+from tests.toys import OLD_DEFAULTS, VECTOR, Counter, Panel, Rota, everything, flat
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -116,6 +116,23 @@ def test_format_5_opens_with_its_scales_support_and_cuts():
     assert (model.q_net.head.high, model.q_net.value_scale.unit.item()) == pytest.approx((67.3729, 4.1172), abs=1e-4)
     assert np.flatnonzero(model.replay_buffer.off_policy).tolist() == [8, 23]
     assert model.learn(20, reset_num_timesteps=False)._n_updates == 12
+
+
+def test_format_6_opens_with_its_branches_layout_and_stored_states():
+    own = (
+        spaces.Tuple([spaces.Discrete(4, start=20), spaces.Box(-1, 1, ())]),
+        spaces.MultiDiscrete([2, 3], start=[1, -1]),
+    )
+    model = DQNPlus.load(FIXTURES / "model_v6", device="cpu")
+    state = model.predict((21, 0.5), action_masks=[1] * 5)[1]
+    assert model.q_values((21, 0.5), state) == pytest.approx([-1.7634, -1.48375, 0.64182, -1.0907, -0.43978], abs=1e-4)
+    model = DQNPlus.load(FIXTURES / "model_v6", make_vec_env(lambda: Panel(*own), 2), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v6.pkl")
+    sequences = model.replay_buffer.state_dict()["sequences"]
+    assert sequences["places"][:8].tolist() == [3, 6, 4, 7, 5, 8, 0, 0]
+    assert (len(sequences["states"]), sequences["states"][18][0]) == pytest.approx((11, -0.2418552))
+    assert everything(model.replay_buffer).actions[:4].tolist() == [[1, 1], [2, 1], [2, 1], [1, -1]]
+    assert model.learn(32, reset_num_timesteps=False)._n_updates == 4
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
