@@ -35,9 +35,13 @@ def completed(given: dict[str, Any]) -> Settings:
     for name in ("checkpoint_interval", "auto_resume"):
         if settings[name] and not settings["checkpoint_dir"]:
             raise ValueError(f"`{name}={given[name]}` needs a `checkpoint_dir`.")
-    if settings["sequence_length"] and not issubclass(given["policy_class"], MlpLstmPolicy):
-        raise ValueError("`sequence_length` needs a policy with memory, such as 'MlpLstmPolicy'.")
+    require_memory_for(settings["sequence_length"], given["policy_class"])
     return Settings.of_clean(settings)
+
+
+def require_memory_for(sequence_length: Any, policy_class: type) -> None:
+    if clean("sequence_length", sequence_length) and not issubclass(policy_class, MlpLstmPolicy):
+        raise ValueError("`sequence_length` needs a policy with memory, such as 'MlpLstmPolicy'.")
 
 
 def _widest_returns(gamma: float, reward_clip: float | None) -> tuple[float, float]:

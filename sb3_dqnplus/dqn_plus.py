@@ -50,8 +50,9 @@ from sb3_dqnplus.runs.run import Run
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER
 from sb3_dqnplus.saving import buffers, models, normalization, optimizers
 from sb3_dqnplus.spaces.actions import EnvActions
-from sb3_dqnplus.spaces.layouts import layout_of
-from sb3_dqnplus.spaces.observations import Observations, split
+from sb3_dqnplus.spaces.layouts import layout_of, require_same_origin
+from sb3_dqnplus.spaces.observations import Observations
+from sb3_dqnplus.spaces.observed_masks import ObservedMasks
 from sb3_dqnplus.training import loop, steps
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
@@ -142,7 +143,7 @@ class DQNPlus(DQN, _AnySpaces):
     :param branching: For actions of several parts: value each part on its own, rather than every joint action. By
         default, if there are more than 128 of those.
     :param sequence_length: For a policy with memory, the steps of each replayed sequence that it learns. By default 32.
-    :param burn_in: The steps before those, which only bring the sequence's stored state up to date.
+    :param burn_in: The steps before those, which have no loss, and bring the sequence's stored state up to date.
     :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
         of one noisy estimate would overestimate.
     :param dueling: Compute Q as V + A - mean(A), so that a state's value is learned from every action.
@@ -332,8 +333,10 @@ class DQNPlus(DQN, _AnySpaces):
         self._setup_lr_schedule()
         self._default_schedule = building.epsilon_schedule(settings.training)
         self._threads = ThreadBudget(settings.acceleration)
+        if self.env is not None:
+            require_same_origin(self.observation_space, self.env.observation_space)
         self._layout = layout_of(self.observation_space)
-        self._observes_masks = masks.are_observed(self.observation_space, self.action_space)
+        self._observed_masks = ObservedMasks(self.observation_space, self.action_space)
 
         vars(self).pop("_actor", None)
         self.set_random_seed(self.seed)
@@ -400,6 +403,8 @@ class DQNPlus(DQN, _AnySpaces):
         config = self._settings[group]
         if config is self._settings.replay and self.replay_buffer is not None:
             self._replay  # noqa: B018  (A new buffer's own choices come first, so that this one overrides them.)
+        if name == "sequence_length":
+            building.require_memory_for(value, self.policy_class)
         previous = getattr(config, name)
         config.update(**{name: value})
         for other, off in defaults.OVERRULED.get(name, {}).items():
@@ -475,11 +480,8 @@ class DQNPlus(DQN, _AnySpaces):
         return normalization.network_input(self, self._layout.to_plain(observation) if self._layout else observation)
 
     def _masks_in(self, observations: Any) -> Any:
-        """The masks that are part of plain `observations`, if any. Scaling keeps a 1 above 0, and a 0 not."""
-        if not (self._observes_masks and self.use_masking and masks.OBSERVED in split(observations)):
-            return None
-        flags = observations[masks.OBSERVED]
-        return flags.flatten(1) > 0 if isinstance(flags, th.Tensor) else np.asarray(flags) > 0
+        """The (B, M) masks that are part of plain `observations`, if any are."""
+        return self._observed_masks.read(observations) if self._observed_masks and self.use_masking else None
 
     def _require_masks_not_needed(self) -> None:
         if self.use_masking and not self._is_choosing:
@@ -664,7 +666,7 @@ class DQNPlus(DQN, _AnySpaces):
         for _ in range(gradient_steps):
             self._threads.adjust()
             batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
-            if self._observes_masks and batch.masks is None:
+            if self._observed_masks and batch.masks is None:
                 batch.masks, batch.next_masks = map(self._masks_in, (batch.observations, batch.next_observations))
             if not self._progress.n_rewards and batch.rewards.any():
                 self._progress.has_other_rewards = True
@@ -698,7 +700,7 @@ class DQNPlus(DQN, _AnySpaces):
     @override
     def _excluded_save_params(self) -> list[str]:
         parts = ["_settings", "_actor", "_learner", "_adapter", "_threads", "_progress", "_stepper", "_wired_policy"]
-        rebuilt = ["_default_schedule", "_device_is_auto", "_layout", "_observes_masks"]
+        rebuilt = ["_default_schedule", "_device_is_auto", "_layout", "_observed_masks"]
         rebuilt += ["batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
         of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding"]
@@ -754,6 +756,8 @@ class DQNPlus(DQN, _AnySpaces):
     @override
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._saved_scaling = normalization.latest(self)
+        env = self._wrap_env(env, self.verbose)
+        require_same_origin(self.observation_space, env.observation_space)
         super().set_env(env, force_reset)
         normalization.hand_over(self)
 

@@ -117,6 +117,8 @@ TINY_IMAGE = spaces.Box(0, 255, (1, 35, 80), np.uint8)
             r"at least 36 pixels a side, not of shape \(1, 35, 80\)",
         ),
         (spaces.Dict(name=spaces.Text(5)), {}, "'name' of the observation is a Text.*FilterObservation"),
+        (spaces.Dict(type=VECTOR), {}, "Rename the observation's key 'type'"),
+        (VECTOR, {"policy_kwargs": {"lstm_hidden_size": 8}}, "has no LSTM"),
         (VECTOR, {"sequence_length": 8}, "needs a policy with memory"),
         (VECTOR, {"policy": "MlpLstmPolicy", "replay_buffer_class": ReplayBuffer}, "cannot give the sequences"),
         (VECTOR, {"policy": "CnnPolicy"}, "needs uint8 images"),

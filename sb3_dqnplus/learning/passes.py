@@ -57,7 +57,8 @@ class SequencePasses(Passes):
         if q_net not in self._runs:
             states, core = self._batch.states, core_of(q_net)
             assert core
-            with recalling(states if states.shape[1] else states.new_zeros(len(states), core.state_size)):
+            are_usable = states.shape[1] == core.state_size  # The buffer may have none, or another network's.
+            with recalling(states if are_usable else states.new_zeros(len(states), core.state_size)):
                 self._runs[q_net] = _predict(q_net, self._obs, fractions)
         return self._runs[q_net]
 

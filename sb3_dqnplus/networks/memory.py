@@ -67,6 +67,10 @@ class LstmCore(nn.Module):
 
     def packed(self, state: State | None, episode_starts: Any, n_envs: int) -> np.ndarray:
         """`predict`'s arguments as (n_envs, state size), with zeros where there is no past."""
+        if episode_starts is not None and np.size(episode_starts) not in (1, n_envs):
+            raise ValueError(
+                f"`episode_start` must have a flag for each of {n_envs} observations, not {episode_starts}."
+            )
         if state is None:
             return np.zeros((n_envs, self.state_size), np.float32)
         both, shape = np.asarray(state, np.float32), (*self._shape[:2], n_envs, self._shape[2])

@@ -46,6 +46,10 @@ class DQNPlusPolicy(DQNPolicy):
             raise ValueError(f"`net_arch` must be a list of widths, not {net_arch}: DQN has one network, and no actor.")
         self.design = NetworkConfig(**{name: kwargs.pop(name) for name in kwargs.keys() & vars(NetworkConfig())})
         kwargs |= zip(SB3_ARGUMENTS, args, strict=False)
+        if "lstm_hidden_size" in kwargs or "n_lstm_layers" in kwargs:
+            raise ValueError(f"{type(self).__name__} has no LSTM to give a size: use one such as 'MlpLstmPolicy'.")
+        if self.default_extractor is NatureCNN and kwargs.get("features_extractor_kwargs"):  # They are meant for it.
+            kwargs.setdefault("features_extractor_class", NatureCNN)
         extractor = kwargs.setdefault("features_extractor_class", self.extractor_for(observation_space))
         extractor = getattr(extractor, "func", extractor)  # It may be a `partial`, or any other function.
         # SB3 writes into this dict, which is the user's.
@@ -80,8 +84,11 @@ class DQNPlusPolicy(DQNPolicy):
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         if getattr(self.features_extractor_class, "func", self.features_extractor_class) is not CombinedExtractor:
             return super().make_features_extractor()
-        # SB3's extractor flattens whatever it does not take for an image.
         parts = split_space(self.observation_space)
+        for key in parts:
+            if not (key and isinstance(key, str)) or "." in key or hasattr(th.nn.ModuleDict(), key):
+                raise ValueError(f"Rename the observation's key {key!r}: torch cannot name a layer so.")
+        # SB3's extractor flattens whatever it does not take for an image.
         flat = [(key, spaces.flatten_space(part) if _is_small_grid(part) else part) for key, part in parts.items()]
         return self.features_extractor_class(spaces.Dict(flat), **self.features_extractor_kwargs)
 

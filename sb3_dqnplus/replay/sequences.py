@@ -1,8 +1,8 @@
 """Cuts each unbroken run of steps into sequences for a recurrent network, as in R2D2 (Kapturowski et al., 2019).
 
 With T the `sequence_length` and U the `burn_in`, sequence k starts from the state that the actor had at step kT of the
-run, and holds up to U + T steps. The first U only bring that state up to date, except in sequence 0, where it is exact.
-So each step is learned in just one sequence.
+run, and holds up to U + T steps. The first U have no loss: they bring that state up to date. In sequence 0 the state is
+exact, so they have one too. So each step is learned in just one sequence.
 """
 
 from typing import Any, NamedTuple
@@ -47,6 +47,8 @@ class Sequences:
 
     def add_states(self, states: np.ndarray, sequence_length: int) -> None:
         """Take the states from which the newest steps were chosen, and keep those that start a sequence."""
+        if self._states and len(next(iter(self._states.values()))) != len(states[0]):  # They are another network's.
+            self._states.clear()
         for number, state in enumerate(states, self._streams.n_added - len(states)):
             place = self._places[slot := number % len(self._streams.links)]
             if place and place % sequence_length == 0:
@@ -84,8 +86,8 @@ class Sequences:
         return np.where(are_whole, numbers % capacity, slots), are_whole
 
     def state_dict(self) -> dict[str, Any]:
-        n_added = self._streams.n_added
-        return {"places": self._places[:n_added], "gaps": self._gaps[:n_added], "states": self._states}
+        n_stored = min(self._streams.n_added, len(self._streams.links))  # The buffer may have shrunk.
+        return {"places": self._places[:n_stored], "gaps": self._gaps[:n_stored], "states": self._states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         n_stored, self._states = len(state["places"]), dict(state["states"])

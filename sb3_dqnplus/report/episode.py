@@ -56,7 +56,7 @@ def _play(model: Any, envs: VecEnv) -> tuple[list[Moment], bool]:
             screen = envs.get_images()[0] if envs.render_mode == "rgb_array" else None
             parts = {key: np.array(part[0]) for key, part in split(observations).items()}
             if masks is not None:
-                q_values = np.where(model.actor.codec.to_choice_masks(masks.reshape(1, -1))[0], q_values, np.nan)
+                q_values = np.where(model.actor.codec.to_choice_masks(masks)[0], q_values, np.nan)
             moments.append(Moment(step, score, None if screen is None else _fitted(screen), parts, q_values))
         if len(moments) > MOST_FRAMES:
             moments, stride = moments[::2], 2 * stride

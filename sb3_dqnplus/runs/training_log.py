@@ -41,7 +41,7 @@ def predicted_and_obtained(model: Any, n_recent_steps: int) -> tuple[float, floa
     obs, next_obs = (_as_arrays(model, side) for side in (batch.observations, batch.next_observations))
     actor, next_q_values = model.actor, model.actor.q_values(next_obs)
     if (masks := model._masks_in(next_obs) if batch.next_masks is None else batch.next_masks.cpu().numpy()) is not None:
-        next_q_values = np.where(actor.codec.to_choice_masks(masks.reshape(N_PROBES, -1)), next_q_values, -np.inf)
+        next_q_values = np.where(actor.codec.to_choice_masks(masks), next_q_values, -np.inf)
     next_values = actor.q_values(next_obs, actions=actor.codec.to_actions(actor.codec.best(next_q_values)))
     rewards, dones, discounts = (column.cpu().numpy()[:, 0] for column in (batch.rewards, batch.dones, batch.discounts))
     predicted = actor.q_values(obs, actions=batch.actions.cpu())

@@ -79,7 +79,11 @@ class EnvActions:
         try:
             masks = np.array(masks, bool)
         except ValueError:  # The parts differ in size.
-            masks = _flags(masks)
+            if (lengths := [*map(len, rows := _rows(masks))]) != self.parts.sizes.tolist() * math.prod(batch_shape):
+                raise ValueError(
+                    f"The action masks of {source} must have parts of {self.parts.sizes}, not {lengths}."
+                ) from None
+            masks = np.concatenate(rows)
         is_by_part = self.shape and masks.shape[-2:] == (self.shape[-1], self.n_flags // self.parts.count)
         if masks.size != math.prod(shape) or not (masks.shape[-1:] in (shape[-1:], (masks.size,)) or is_by_part):
             raise ValueError(f"The action masks of {source} must have shape {shape}, not {masks.shape}.")
@@ -90,9 +94,9 @@ class EnvActions:
         return masks.reshape(shape)
 
 
-def _flags(nested: Any) -> np.ndarray:
-    is_leaf = not isinstance(nested, list | tuple)
-    return np.array(nested, bool).ravel() if is_leaf else np.concatenate([*map(_flags, nested)])
+def _rows(nested: Any) -> list[np.ndarray]:
+    is_row = isinstance(nested, np.ndarray) or np.isscalar(nested[0])
+    return [np.array(nested, bool).ravel()] if is_row else [row for each in nested for row in _rows(each)]
 
 
 class ActionCodec(EnvActions):

@@ -28,18 +28,19 @@ class Branches:
 
     def argmax(self, values: Any) -> Any:
         """The (B, D) place of each branch's largest value, counted from the start of that branch."""
-        return _joined([block.argmax(2) for block in self.blocks(values)])
+        return joined([block.argmax(2) for block in self.blocks(values)])
 
     def any(self, masks: Any) -> Any:
         """(B, D)."""
-        return _joined([block.any(2) for block in self.blocks(masks)])
+        return joined([block.any(2) for block in self.blocks(masks)])
 
     def log_softmax(self, values: th.Tensor) -> th.Tensor:
         """(B, A)."""
-        return _joined([block.log_softmax(2).flatten(1) for block in self.blocks(values)])
+        return joined([block.log_softmax(2).flatten(1) for block in self.blocks(values)])
 
 
-def _joined(parts: list[Any]) -> Any:
+def joined(parts: list[Any]) -> Any:
+    """Side by side."""
     if len(parts) == 1:
         return parts[0]
     return th.cat(parts, dim=1) if isinstance(parts[0], th.Tensor) else np.concatenate(parts, axis=1)

@@ -4,8 +4,6 @@ A part that has to change gets a new key. So a plain observation is never mistak
 """
 
 from collections.abc import Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +27,7 @@ class Leaf(NamedTuple):
     @property
     def key(self) -> str:
         """In the plain observation."""
-        return self.name if self.plain_space is self.space else f"{self.name}/plain".removeprefix("/")
+        return self.name if self.path and self.plain_space is self.space else f"{self.name}/plain".removeprefix("/")
 
     def to_plain(self, values: Any) -> Any:
         """For an array or a tensor, with or without a batch axis."""
@@ -64,7 +62,7 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
             )
 
 
-def is_nested(space: spaces.Space) -> bool:
+def _is_nested(space: spaces.Space) -> bool:
     """Whether it has more structure than one Dict."""
     parts = space.values() if isinstance(space, spaces.Dict) else ()
     return isinstance(space, spaces.Tuple) or any(isinstance(part, spaces.Dict | spaces.Tuple) for part in parts)
@@ -75,7 +73,7 @@ class Layout:
 
     def __init__(self, env_space: spaces.Space) -> None:
         leaves = list(_leaves(env_space))
-        self.is_needed = is_nested(env_space) or any(leaf.plain_space is not leaf.space for leaf in leaves)
+        self.is_needed = _is_nested(env_space) or any(leaf.plain_space is not leaf.space for leaf in leaves)
         self.leaves = {leaf.key: leaf for leaf in leaves}
         if self.is_needed and len(self.leaves) < len(leaves):
             raise ValueError(f"Two parts of {env_space} have one name when their keys are joined by '/'. Rename one.")
@@ -86,16 +84,40 @@ class Layout:
         """One observation or a batch. A plain one stays as it is."""
         if isinstance(observation, dict) and observation.keys() == self.leaves.keys():
             return observation
+        space = getattr(self.plain_space, ENV_SPACE)
         try:
-            return {
-                key: leaf.to_plain(np.asarray(reduce(getitem, leaf.path, observation), leaf.space.dtype))
-                for key, leaf in self.leaves.items()
-            }
+            parts = zip(self.leaves.items(), _values(space, observation), strict=True)
+            return {key: leaf.to_plain(values) for (key, leaf), values in parts}
         except (LookupError, TypeError, ValueError) as error:
-            space = getattr(self.plain_space, ENV_SPACE)
-            raise ValueError(f"The observation {observation!r} does not fit {space}.") from error
+            advice = " In a batch, it is each part that has a row for every env." * _is_nested(space)
+            raise ValueError(f"The observation {observation!r} does not fit {space}.{advice}") from error
+
+
+def _values(space: Any, observation: Any, may_be_batch: bool = True) -> Iterator[np.ndarray]:
+    """Those of each leaf, in order."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            yield from _values(part, observation[key], may_be_batch)
+    elif isinstance(space, spaces.Tuple):
+        # A list or an array could as well be a row for each env, so it is taken only for one observation.
+        for part, values in zip(space, observation, strict=True):
+            yield from _values(part, values, may_be_batch and isinstance(observation, tuple))
+    else:
+        values = np.asarray(observation, space.dtype)
+        if not 0 <= values.ndim - len(space.shape) <= may_be_batch:
+            raise ValueError
+        if isinstance(space, spaces.Discrete) and (values.min() < space.start or values.max() - space.start >= space.n):
+            raise ValueError
+        yield values
 
 
 def layout_of(plain_space: spaces.Space) -> Layout | None:
     """The one that a space came from, if any."""
     return Layout(getattr(plain_space, ENV_SPACE)) if hasattr(plain_space, ENV_SPACE) else None
+
+
+def require_same_origin(first: spaces.Space, second: spaces.Space) -> None:
+    """Equal plain spaces may stand for different ones."""
+    origins = [getattr(space, ENV_SPACE) for space in (first, second) if hasattr(space, ENV_SPACE)]
+    if len(origins) == 2 and origins[0] != origins[1]:
+        raise ValueError(f"Observation spaces do not match: {origins[0]} != {origins[1]}")

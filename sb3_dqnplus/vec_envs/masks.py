@@ -1,27 +1,23 @@
 """Action masks, as sb3-contrib defines them: an env's `action_masks()` says which actions are legal now."""
 
-import math
 from typing import Any, override
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_dqnplus.config import clean
 from sb3_dqnplus.spaces.actions import EnvActions
-from sb3_dqnplus.spaces.observations import split_space
+from sb3_dqnplus.spaces.observed_masks import MASK_KEY
 from sb3_dqnplus.vec_envs import visits
 from sb3_dqnplus.vec_envs.endings import FINAL_MASKS
-
-OBSERVED = "action_mask"  # PettingZoo's key in observations, and Taxi's in infos.
 
 
 class MasksFromInfo(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Gives `action_masks()` to an env that puts its masks in `info[key]`, as Taxi does."""
 
-    def __init__(self, env: gym.Env, key: str = OBSERVED) -> None:
+    def __init__(self, env: gym.Env, key: str = MASK_KEY) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, key=key)
         super().__init__(env)
         self._key, self._masks = key, None
@@ -44,12 +40,6 @@ class MasksFromInfo(gym.Wrapper, gym.utils.RecordConstructorArgs):
                 f"The last `info` of {self.env} has no {self._key!r}. Both `reset` and `step` must give it."
             )
         return self._masks
-
-
-def are_observed(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
-    """Whether each observation holds its own masks."""
-    part = split_space(observation_space).get(OBSERVED)
-    return part is not None and math.prod(part.shape) == EnvActions(action_space).n_flags
 
 
 def _gives_masks(env: gym.Env) -> bool:

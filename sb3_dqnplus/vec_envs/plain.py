@@ -30,7 +30,7 @@ class VecPlainObservations(VecEnvWrapper):
     """The same, for envs that are in a vector env already."""
 
     def __init__(self, envs: VecEnv) -> None:
-        if (normalizer := unwrap_vec_normalize(envs)) is not None and normalizer.norm_obs:
+        if unwrap_vec_normalize(envs) is not None:
             raise ValueError(
                 f"To use VecNormalize on {envs.observation_space}, wrap each env in sb3_dqnplus.PlainObservations "
                 "first. Or leave VecNormalize out: the model scales observations by itself."
@@ -56,3 +56,12 @@ def with_plain_observations(env: Any) -> Any:
     if not (isinstance(env.observation_space, gym.Space) and Layout(env.observation_space).is_needed):
         return env
     return VecPlainObservations(env) if isinstance(env, VecEnv) else PlainObservations(env)
+
+
+def plain_inside(vec_env_class: Any) -> Any:
+    """Builds vector envs of that class whose envs are wrapped where they must be."""
+
+    def build(env_makers: list[Any], **kwargs: Any) -> VecEnv:
+        return vec_env_class([lambda make=make: with_plain_observations(make()) for make in env_makers], **kwargs)
+
+    return build

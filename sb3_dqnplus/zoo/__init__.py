@@ -23,9 +23,11 @@ def register() -> None:
 
 def register_algorithm() -> None:
     import rl_zoo3
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     from sb3_dqnplus import DQNPlus
     from sb3_dqnplus.vec_envs.masks import carrying_masks
+    from sb3_dqnplus.vec_envs.plain import plain_inside
 
     if ALGO in rl_zoo3.ALGOS:
         return
@@ -35,9 +37,11 @@ def register_algorithm() -> None:
     @functools.wraps(zoo_create)
     def create_test_env(env_id: str, n_envs: int = 1, stats_path: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """`enjoy` and `record_video` pass no masks to `predict`, so the observations must bring them."""
-        envs = zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
-        is_ours = ALGO in Path(stats_path or "").parts[-3:]
-        return carrying_masks(envs, is_ours and kwargs.get("hyperparams", {}).get("use_masking", True))
+        if ALGO not in Path(stats_path or "").parts[-3:]:
+            return zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
+        vec_env_class = kwargs.pop("vec_env_cls", None) or (SubprocVecEnv if n_envs > 1 else DummyVecEnv)
+        envs = zoo_create(env_id, n_envs, stats_path, *args, vec_env_cls=plain_inside(vec_env_class), **kwargs)
+        return carrying_masks(envs, kwargs.get("hyperparams", {}).get("use_masking", True))
 
     rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
 

@@ -12,7 +12,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, override
 
-import gymnasium as gym
 import optuna
 from gymnasium import spaces
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -30,10 +29,9 @@ from sb3_dqnplus.runs.evaluations import lending
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER, described
 from sb3_dqnplus.runs.training_log import TrainingLog
 from sb3_dqnplus.saving.models import FIRST_VALUES
-from sb3_dqnplus.spaces.layouts import is_nested
 from sb3_dqnplus.spaces.observations import image_keys
 from sb3_dqnplus.vec_envs.masks import carrying_masks
-from sb3_dqnplus.vec_envs.plain import PlainObservations
+from sb3_dqnplus.vec_envs.plain import plain_inside
 from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
 from sb3_dqnplus.zoo.greedy_score import greedy_score
 from sb3_dqnplus.zoo.zoo_run import ZooRun, describe_command
@@ -67,12 +65,6 @@ def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
     return "CnnPolicy" if suits_nature_cnn(space) else "MlpPolicy"
-
-
-def _unnested(own_wrapper: Any, env: gym.Env) -> gym.Env:
-    """SB3's vector envs cannot hold every nested space."""
-    env = own_wrapper(env) if own_wrapper else env
-    return PlainObservations(env) if is_nested(env.observation_space) else env
 
 
 class Manager(ExperimentManager):
@@ -221,7 +213,7 @@ class Manager(ExperimentManager):
 
     @override
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        with lending(self, env_wrapper=partial(_unnested, self.env_wrapper)):
+        with lending(self, vec_env_class=plain_inside(self.vec_env_class)):
             envs = super().create_envs(n_envs, eval_env, no_log)
         self._has_images = bool(image_keys(envs.observation_space))
         # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.

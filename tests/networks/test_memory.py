@@ -124,3 +124,13 @@ def test_a_buffer_that_cannot_give_sequences_is_refused():
     assert flat(model.replay_buffer.sample(32).histories)[:11] == list(range(11))
     with pytest.raises(ValueError, match="this batch has single transitions"):
         model.learner.step(model.replay_buffer.transitions([0]))
+
+
+def test_a_buffer_that_has_shrunk_and_wrapped_is_loaded_even_by_another_size_of_lstm(tmp_path):
+    model = small_model(Counter(), "MlpLstmPolicy", **SHORT).learn(20)
+    model.replay_buffer.shrink(30)
+    model.learn(40, reset_num_timesteps=False).save_replay_buffer(tmp_path / "buffer")
+    other = small_model(Counter(), "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": 5}, **SHORT)
+    other.load_replay_buffer(tmp_path / "buffer")
+    assert other.learn(12)._n_updates
+    assert other.replay_buffer.sample(400).states.shape == (100, 10)

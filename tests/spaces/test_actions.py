@@ -41,6 +41,8 @@ def test_masks_are_maskable_ppos_or_come_part_by_part(masks):
     assert codec.to_actions(np.flatnonzero(joint)).tolist() == [[0, 1], [0, 2]]
     with pytest.raises(ValueError, match="No action is legal for env 1, in part 0 of its action"):
         codec.checked_masks([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]], (2,), "env")
+    with pytest.raises(ValueError, match=r"must have parts of \[2 3\], not \[3, 2\]"):
+        codec.checked_masks([[1, 1, 1], [1, 1]], (), "env")
 
 
 def test_a_small_joint_space_is_learned_whole_and_a_large_one_by_branches():

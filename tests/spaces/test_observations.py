@@ -7,10 +7,10 @@ from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_dqnplus import DQNPlus, MasksFromInfo, PlainObservations
-from tests.toys import IMAGE, NESTED, VECTOR, Counter, Noise, Rota, everything, flat, small_model
+from tests.toys import IMAGE, NESTED, VECTOR, Counter, Noise, Panel, Rota, everything, flat, small_model
 
 GRID = spaces.Box(0, 255, (7, 7, 3), np.uint8)
 CASES = [
@@ -77,8 +77,21 @@ def test_vec_normalize_needs_the_wrapper_first_and_an_observation_must_fit():
         VecNormalize(make_vec_env(as_tuple, wrapper_class=PlainObservations), norm_obs_keys=["1/plain"])
     )
     assert model.learn(40)._n_updates
-    with pytest.raises(ValueError, match="does not fit Tuple"):
-        model.predict([21])
+    assert model.q_values([21, 3]).tolist() == model.q_values((np.array([21]), np.array([3])))[0].tolist()
+    for misfit in ([21], (21, 3, 3), (19, 3), [(21, 21), (22, 22)], np.full((2, 2), 21)):
+        with pytest.raises(ValueError, match="does not fit Tuple"):
+            model.predict(misfit)
+
+
+def test_the_wrapper_takes_a_space_that_is_plain_already():
+    assert small_model(PlainObservations(Counter())).learn(20).predict([0.0])[0].shape == ()
+
+
+def test_an_env_whose_observations_start_elsewhere_is_refused(tmp_path):
+    (model := small_model(Noise(spaces.Discrete(5, start=1)))).save(tmp_path / "model")
+    for give in (model.set_env, lambda env: DQNPlus.load(tmp_path / "model", env)):
+        with pytest.raises(ValueError, match="Observation spaces do not match"):
+            give(Noise(spaces.Discrete(5, start=3)))
 
 
 class Board(gym.Wrapper):
@@ -86,13 +99,40 @@ class Board(gym.Wrapper):
 
     action_masks = None
 
-    def __init__(self):
-        space = spaces.Dict(observation=VECTOR, action_mask=spaces.Box(0, 1, (4,), np.int8))
-        super().__init__(gym.wrappers.TransformObservation(Rota(), self.observe, space))
+    def __init__(self, shape=(4,)):
+        def observe(count):
+            return {"observation": count.copy(), "action_mask": np.int8(Rota.masks_at(count[0])).reshape(shape)}
 
-    @staticmethod
-    def observe(count):
-        return {"observation": count.copy(), "action_mask": np.int8(Rota.masks_at(count[0]))}
+        space = spaces.Dict(observation=VECTOR, action_mask=spaces.Box(0, 1, shape, np.int8))
+        super().__init__(gym.wrappers.TransformObservation(Rota(), observe, space))
+
+
+def masked_part_by_part():
+    space = spaces.Dict(action_mask=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)]))
+    panel = Panel(VECTOR, spaces.MultiDiscrete([2, 3]))
+    env = gym.wrappers.TransformObservation(
+        panel, lambda _: {"action_mask": tuple(np.split(panel.action_masks(), [2]))}, space
+    )
+    env.action_masks = None
+    return env
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        lambda: Board((2, 2)),
+        lambda: VecFrameStack(make_vec_env(Board, 2), 3),
+        lambda: gym.wrappers.FrameStackObservation(Board((2, 2)), 3),
+        masked_part_by_part,
+    ],
+)
+def test_masks_in_the_observation_may_be_shaped_stacked_or_split(make_env):
+    assert small_model(make_env()).learn(60)._n_updates  # The envs check each action.
+
+
+def test_masks_that_do_not_fit_the_actions_are_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="not one flag for each of 3 choices"):
+        small_model(Noise(spaces.Dict(action_mask=spaces.MultiBinary(4))))
 
 
 @pytest.mark.parametrize("wrapper", [lambda envs: envs, VecNormalize])

@@ -21,11 +21,12 @@ from sb3_dqnplus.cli import main
 from sb3_dqnplus.zoo import search_space
 from sb3_dqnplus.zoo.zoo_run import ZooRun
 from tests import test_extending
-from tests.toys import IMAGE, VECTOR, Noise, Rota, assert_same_weights, small_model
+from tests.toys import IMAGE, NESTED, VECTOR, Noise, Panel, Rota, assert_same_weights, small_model
 
 HER = shlex.quote("replay_buffer_class:'HerReplayBuffer'")
 
 gym.register("Rota-v0", Rota)
+gym.register("Panel-v0", lambda: Panel(NESTED, gym.spaces.MultiBinary(8)))
 gym.register("Bits-v0", BitFlippingEnv, kwargs={"n_bits": 4})
 
 
@@ -189,6 +190,13 @@ def test_training_evaluation_and_enjoy_take_no_illegal_action(capsys):
         zoo(f"--env Rota-v0 -f logs -n 70 --no-render {mode}", enjoy)
     printed = capsys.readouterr().out
     assert (printed.count("Eval num_timesteps"), printed.count("10 Episodes")) == (2, 2)
+
+
+def test_a_nested_space_with_memory_and_many_part_actions_is_trained_and_enjoyed(capsys):
+    zoo("--env Panel-v0 -n 120 --eval-freq 100 -params \"policy:'MlpLstmPolicy'\"")
+    zoo("--env Panel-v0 -f logs -n 30 --no-render", enjoy)
+    printed = capsys.readouterr().out
+    assert all(line in printed for line in ("Eval num_timesteps", "Greedy score", "Mean reward"))
 
 
 def test_masking_can_be_turned_off_for_an_env_whose_masks_are_unusable(monkeypatch):
