@@ -59,6 +59,9 @@ class Batch(_BatchFields):
     # (B,) the rows of `histories` at which each return starts and stops.
     rows: th.Tensor | None = None
     next_rows: th.Tensor | None = None
+    # (B, 1) weights of the losses that hold the network to logged actions, if the batch has any.
+    imitation: th.Tensor | None = None
+    conservatism: th.Tensor | None = None
     # How many transitions the buffer had been given, which tells it later what has been overwritten since.
     sampled_at: int | None = None
 
@@ -86,5 +89,6 @@ class Batch(_BatchFields):
         return self._replace(**{name: join(parts) for name, parts in wholes.items()})
 
 
-_TENSOR_NAMES = (*Batch._fields[:-1], "masks", "next_masks", "histories", "states", "rows", "next_rows")
+_TENSOR_NAMES = [*Batch._fields[:-1], "masks", "next_masks", "histories", "states", "rows", "next_rows"]
+_TENSOR_NAMES += ["imitation", "conservatism"]
 _tensors_of = attrgetter(*_TENSOR_NAMES)

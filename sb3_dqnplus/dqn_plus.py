@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, override
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -23,7 +24,7 @@ from stable_baselines3.common.utils import get_parameters_by_name, set_random_se
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus import building, defaults, generators
+from sb3_dqnplus import arguments, building, defaults, generators
 from sb3_dqnplus.acceleration.network import is_small
 from sb3_dqnplus.acceleration.threads import ThreadBudget
 from sb3_dqnplus.acting.actor import Actor
@@ -53,7 +54,7 @@ from sb3_dqnplus.spaces.actions import EnvActions
 from sb3_dqnplus.spaces.layouts import layout_of, require_same_origin
 from sb3_dqnplus.spaces.observations import Observations
 from sb3_dqnplus.spaces.observed_masks import ObservedMasks
-from sb3_dqnplus.training import loop, steps
+from sb3_dqnplus.training import loop, offline, steps
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
 from sb3_dqnplus.vec_envs.endings import Stepper
@@ -91,6 +92,8 @@ class DQNPlus(DQN, _AnySpaces):
     Held exploration: Dabney et al. (2021), https://arxiv.org/abs/2006.01782
     Branches: Seyde et al. (2023), https://arxiv.org/abs/2210.12566
     Recurrent replay: Kapturowski et al. (2019), https://openreview.net/forum?id=r1lyTjAqYX
+    Demonstrations: Hester et al. (2018), https://arxiv.org/abs/1704.03732
+    Conservative Q-learning: Kumar et al. (2020), https://arxiv.org/abs/2006.04779
     Munchausen targets: Vieillard et al. (2020), https://arxiv.org/abs/2007.14430
 
     :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for observations in parts; the
@@ -510,6 +513,60 @@ class DQNPlus(DQN, _AnySpaces):
         """
         if self.env is None:
             raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
+        return self._learn(
+            False, total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
+
+    def add_episodes(self, episodes: Iterable[Any], demonstrations: bool = False) -> Self:
+        """Keep logged episodes for good, and replay them beside any online steps. If one is faulty, none is added.
+
+        :param episodes: A Minari dataset, or dicts with `observations` (one more than the steps), `actions`, `rewards`,
+            `terminations`, `truncations` and optionally `action_masks`. They are read one at a time.
+        :param demonstrations: Also draw the agent towards their actions, until halfway through its next online run.
+        """
+        offline.add_episodes(self, episodes, arguments.clean("demonstrations", demonstrations, arguments.SWITCH))
+        return self
+
+    def learn_offline(
+        self,
+        n_updates: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1000,
+        tb_log_name: str = "DQNPlus",
+        reset_num_timesteps: bool | None = None,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Learn from what has been stored, by conservative Q-learning, with no env step. The rest is as for `learn`.
+
+        Each update counts as a step, in `num_timesteps` and for callbacks. So does `log_interval`.
+        """
+        n_updates = arguments.clean("n_updates", n_updates, arguments.count(0))
+        if not self._replay.n_logged:
+            raise ValueError("There are no logged episodes to learn from: call `add_episodes` first.")
+        if self.env is None:
+            self.set_env(offline.no_envs(self.observation_space, self.action_space, self.n_envs))
+        return self._learn(True, n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    @classmethod
+    def from_spaces(
+        cls, policy: Any, observation_space: spaces.Space, action_space: spaces.Space, n_envs: int = 1, **kwargs: Any
+    ) -> Self:
+        """A model with no env, for `add_episodes` and `learn_offline`. `kwargs` are the constructor's.
+
+        :param n_envs: How many envs it can be given later, by `set_env`.
+        """
+        return cls(policy, offline.no_envs(observation_space, action_space, n_envs), **kwargs)
+
+    def _learn(
+        self,
+        is_offline: bool,
+        total_timesteps: int,
+        callback: MaybeCallback,
+        log_interval: int,
+        tb_log_name: str,
+        reset_num_timesteps: bool | None,
+        progress_bar: bool,
+    ) -> Self:
         with ExitStack() as stack:
             if run := self._current_run():
                 stack.enter_context(run.folder.locked())
@@ -521,6 +578,7 @@ class DQNPlus(DQN, _AnySpaces):
             stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=run is not None))
             if self._owes_seeding:
                 self._seed_loaded_model()
+            self._progress.begin(is_offline, self.num_timesteps)
             if reset_num_timesteps:
                 self._progress.restart(self.num_timesteps)
             reset_num_timesteps = reset_num_timesteps is None or reset_num_timesteps
@@ -534,7 +592,7 @@ class DQNPlus(DQN, _AnySpaces):
                 stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
             callback.on_training_start(locals(), globals())
             with self._cooling_down():
-                loop.run(self, total_timesteps, callback, log_interval, run)
+                (offline if is_offline else loop).run(self, total_timesteps, callback, log_interval, run)
             callback.on_training_end()
         return self
 
@@ -588,7 +646,7 @@ class DQNPlus(DQN, _AnySpaces):
             replay.require_masks()
         replay.require_room_for_sequences()
         self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
-        self._learns_with_masks, scaler = is_masked, self._scaler()
+        self._learns_with_masks, scaler = is_masked or (progress.is_offline and replay.has_logged_masks), self._scaler()
         self._learns_scaled_rewards = scaler is not None and scaler.norm_reward
 
         if reset_num_timesteps or self._last_obs is None:  # SB3 is about to reset the envs.
@@ -599,7 +657,7 @@ class DQNPlus(DQN, _AnySpaces):
             progress.rollout_steps = progress.rollout_episodes = 0
         if reset_num_timesteps or self.num_timesteps + total_timesteps != self._total_timesteps:  # Not a resumed call.
             progress.call_start = 0 if reset_num_timesteps else self.num_timesteps
-        for annealing in (progress.epsilon, progress.beta):
+        for annealing in progress.annealings:
             annealing.plan(self.num_timesteps, total_timesteps, reset_num_timesteps)
         # SB3's off-policy step would mark our newest row as a true ending, under `optimize_memory_usage`.
         setup_learn = partial(BaseAlgorithm._setup_learn, self) if replay.is_ours else super()._setup_learn
@@ -620,8 +678,8 @@ class DQNPlus(DQN, _AnySpaces):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot, which would take a decaying learning rate below zero.
         self._current_progress_remaining = 1 - min(num_timesteps / max(total_timesteps, 1), 1.0)
-        self._progress.epsilon.advance(num_timesteps, total_timesteps)
-        self._progress.beta.advance(num_timesteps, total_timesteps)
+        for annealing in self._progress.annealings:
+            annealing.advance(num_timesteps, total_timesteps)
         self._update_exploration_rate()
 
     def _update_exploration_rate(self) -> None:
@@ -631,7 +689,7 @@ class DQNPlus(DQN, _AnySpaces):
         if rate is None or not 0 <= rate < math.inf:
             raise ValueError(f"`exploration_schedule` must return a finite number of at least 0, not {rate!r}.")
         if self._settings.training.explore_until_reward:
-            rate = max(rate, self._progress.least_exploration())
+            rate = self._progress.default_exploration(rate)
         self.exploration_rate = rate
 
     @property
@@ -668,6 +726,8 @@ class DQNPlus(DQN, _AnySpaces):
             batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
             if self._observed_masks and batch.masks is None:
                 batch.masks, batch.next_masks = map(self._masks_in, (batch.observations, batch.next_observations))
+            if batch.imitation is not None:
+                batch = offline.guided(batch, *self._progress.guidance())
             if not self._progress.n_rewards and batch.rewards.any():
                 self._progress.has_other_rewards = True
             metrics, priorities, are_off_policy = learner.step(batch)
@@ -777,7 +837,7 @@ class DQNPlus(DQN, _AnySpaces):
     def resume(
         cls,
         path: str | os.PathLike,
-        env: GymEnv | str,
+        env: GymEnv | str | None = None,
         callback: MaybeCallback = None,
         progress_bar: bool = False,
         device: th.device | str = "auto",
@@ -785,7 +845,7 @@ class DQNPlus(DQN, _AnySpaces):
     ) -> Self:
         """Finish the planned steps of the run whose `checkpoint_dir` was `path`, and return its model.
 
-        :param env: Built as the run's own was.
+        :param env: Built as the run's own was. A model `from_spaces` needs none.
         :param custom_objects: As for `load`.
         """
         folder = RunFolder(Path(path).parent if Path(path).name == CHECKPOINT else path)
@@ -794,8 +854,14 @@ class DQNPlus(DQN, _AnySpaces):
                 f"There is no {CHECKPOINT} in {folder.path}. A run with `checkpoint_dir` writes one."
             )
         with folder.locked():
-            model = cls.load(folder.checkpoint, maybe_make_env(env, 0), device, custom_objects, force_reset=False)
+            env = None if env is None else maybe_make_env(env, 0)
+            model = cls.load(folder.checkpoint, env, device, custom_objects, force_reset=False)
+            if env is None and not model._progress.is_offline:
+                raise ValueError(f"The run in {folder.path} takes env steps, so `resume` needs its `env`.")
+            if env is None:
+                model.set_env(offline.no_envs(model.observation_space, model.action_space, model.n_envs), False)
             model._run = Run(model, folder.path)
             learn_kwargs = model._run.resumer.resume(custom_objects or {})
         n_left = model._total_timesteps - model.num_timesteps
-        return model.learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
+        learn = model.learn_offline if model._progress.is_offline else model.learn
+        return learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)

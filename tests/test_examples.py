@@ -18,6 +18,7 @@ GUIDE = ROOT / "docs" / "your-own-env.md"
         ("frozen_lake.py", ["--steps", 2400], r"Probability of success: 0\.\d+ \(the limit is 0\.744\)"),
         ("tic_tac_toe.py", ["--steps", 400], r"Of 1000 games: \d+ won"),
         ("connect_four.py", ["--steps", 400], r"Of 200 games: \d+ won"),
+        ("from_logs.py", ["--steps", 200], r"Then online: \d+"),
         ("ms_pacman.py", ["--steps", 200, "--games", 1], r"Mean score: \d"),
     ],
 )

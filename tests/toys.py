@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_dqnplus import DQNPlus, ReplayBufferPlus
 from sb3_dqnplus.runs.run import Run
+from sb3_dqnplus.spaces.actions import EnvActions
 
 # What the changelog gives for the defaults before 0.5.0.
 OLD_DEFAULTS = {
@@ -159,6 +160,20 @@ class Lamp(gym.Env):
 def small_model(env, policy="MlpPolicy", algorithm=DQNPlus, **kwargs):
     defaults = {"buffer_size": 500, "learning_starts": 16, "batch_size": 8, "seed": 0, "device": "cpu"}
     return algorithm(policy, env, **defaults | kwargs)
+
+
+def logged_episode(env, seed=0, act=None):
+    """Of legal random actions, or of those from `act`."""
+    env.action_space.seed(seed)
+    masks_of = getattr(env, "action_masks", None) or (lambda: None)
+    observations, steps, masks = [env.reset(seed=seed)[0]], [], [masks_of()]
+    while not (steps and any(steps[-1][2:])):
+        action = act() if act else env.action_space.sample()
+        if EnvActions(env.action_space).allows(np.array(action), None if masks[0] is None else masks[-1][None]):
+            observation, *outcome, _ = env.step(action)
+            observations.append(observation), steps.append((action, *outcome)), masks.append(masks_of())
+    columns = zip(("actions", "rewards", "terminations", "truncations"), zip(*steps, strict=True), strict=True)
+    return dict(columns, observations=observations, action_masks=None if masks[0] is None else masks)
 
 
 def small_buffer(capacity=16, space=VECTOR, **kwargs):

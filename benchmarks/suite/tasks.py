@@ -49,7 +49,7 @@ def _with_levels(env: gym.Env, levels: Any) -> gym.Env:
     return wrappers.TransformAction(env, lambda action: np.float32([levels[action]]), spaces.Discrete(len(levels)))
 
 
-def _minigrid(name: str) -> gym.Env:
+def minigrid(name: str) -> gym.Env:
     from minigrid.wrappers import ImgObsWrapper
 
     return wrappers.FlattenObservation(ImgObsWrapper(gym.make(f"MiniGrid-{name}-v0")))
@@ -96,7 +96,7 @@ SUITE = {
     "CliffWalking": Task(_by_id("CliffWalking-v1", max_episode_steps=200), 50_000, -15, n_episodes=1),
     "FrozenLake8x8": Task(_by_id("FrozenLake8x8-v1"), mark=0.85),
     "Pendulum": Task(lambda: _with_levels(gym.make("Pendulum-v1"), range(-2, 3)), 50_000, -160, n_episodes=100),
-    "DoorKey-5x5": Task(partial(_minigrid, "DoorKey-5x5"), mark=0.95),
+    "DoorKey-5x5": Task(partial(minigrid, "DoorKey-5x5"), mark=0.95),
     "Flappy Bird": Task(
         _by_id("flappy_bird_gymnasium:FlappyBird-v0", use_lidar=False, max_episode_steps=1000), mark=60
     ),
@@ -112,7 +112,7 @@ SET_ASIDE = {
     "Stock trading": Task(_by_id("gym_anytrading:stocks-v0"), 50_000, n_episodes=1),
     "Reservoir": Task(_reservoir, 50_000),
     "Electric motor": Task(_motor, 50_000),
-    "LavaGap": Task(partial(_minigrid, "LavaGapS6"), 50_000),
+    "LavaGap": Task(partial(minigrid, "LavaGapS6"), 50_000),
 }
 # The peer gets these steps, and we get half.
 SPACES = {

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from sb3_dqnplus.config import LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.augmentation import RandomShift
+from sb3_dqnplus.learning.guidance import conservative_losses, margin_losses
 from sb3_dqnplus.learning.passes import Passes, SequencePasses
 from sb3_dqnplus.learning.targets import Greedy, Munchausen, legal
 from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, Head, LossOutput, QuantileHead
@@ -101,6 +102,14 @@ class TDLoss:
         objective, priorities = means["loss"], output.priorities
         if scale is not None and self._scales_loss:
             objective = objective / (scale.unit * scale.unit)
+        for name, weights, losses in (
+            ("margin_loss", batch.imitation, margin_losses),
+            ("conservative_loss", batch.conservatism, conservative_losses),
+        ):
+            if weights is not None:
+                in_units = prediction.q_values() if scale is None else prediction.q_values() / scale.unit
+                means[name] = (weights * batch.weights * losses(in_units, choices, masks, codec.branches)).mean()
+                objective = objective + means[name]
         if priorities is None:
             priorities = td_errors if scale is None else td_errors / scale.unit
         head_targets = mean_targets if taken.offsets is None else mean_targets - taken.offsets.detach().squeeze(1)

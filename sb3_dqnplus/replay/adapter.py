@@ -1,6 +1,7 @@
 """The one place that tells our buffer from those of SB3 and other libraries."""
 
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus.config import ReplayConfig
 from sb3_dqnplus.data import Batch, Steps
-from sb3_dqnplus.replay import room
+from sb3_dqnplus.replay import logged, room
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.replay.samplers import ProportionalSampler, Sampler
 from sb3_dqnplus.spaces.observations import join, split
@@ -70,12 +71,20 @@ class Replay:
 
     @property
     def n_stored(self) -> int:
-        return self.buffer.n_stored if self.is_ours else self.buffer.size() * self.buffer.n_envs
+        return self.buffer.n_stored + self.n_logged if self.is_ours else self.buffer.size() * self.buffer.n_envs
+
+    @property
+    def n_logged(self) -> int:
+        return self.buffer.logged.n_stored if self.is_ours and self.buffer.logged else 0
+
+    @property
+    def has_logged_masks(self) -> bool:
+        return bool(self.n_logged) and self.buffer.logged.transitions([0]).masks is not None
 
     @property
     def n_added(self) -> int:
         """Other buffers stop counting when they are full."""
-        return self.buffer.n_added if self.is_ours else self.n_stored
+        return self.buffer.n_added + self.n_logged if self.is_ours else self.n_stored
 
     @property
     def uses_beta(self) -> bool:
@@ -97,6 +106,14 @@ class Replay:
                 "of `burn_in + sequence_length` steps for each env."
             )
 
+    def add_episodes(self, episodes: Iterable[Steps], are_demonstrations: bool) -> int:
+        if not self.is_ours:
+            raise ValueError(
+                f"{type(self.buffer).__name__} cannot keep logged episodes. "
+                "Use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+            )
+        return logged.add(self.buffer, episodes, are_demonstrations)
+
     def seed(self, rng: np.random.Generator) -> None:
         if self.is_ours:
             self.buffer.rng.bit_generator.state = rng.spawn(1)[0].bit_generator.state
@@ -105,8 +122,21 @@ class Replay:
         self._configure()
         if self.is_ours:
             self.buffer.beta, self.buffer.clips_freaks = beta, clips_freaks
-        samples = self.buffer.sample(batch_size, env=normalizer)
-        return samples if isinstance(samples, Batch) else self._completed(samples)
+        n_logged = logged.n_logged_in_batch(self.buffer, batch_size) if self.n_logged else 0
+        if n_logged == batch_size:
+            return logged.sample(self.buffer, n_logged, normalizer)
+        samples = self.buffer.sample(batch_size - n_logged, env=normalizer)
+        batch = samples if isinstance(samples, Batch) else self._completed(samples)
+        return logged.mixed(batch, logged.sample(self.buffer, n_logged, normalizer)) if n_logged else batch
+
+    def _by_buffer(self, batch: Batch, values: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+        """Each of our buffers that the batch came from, its slots there, and their share of `values`."""
+        if not self.n_logged:
+            yield self.buffer, batch.indices, values
+            return
+        is_logged = batch.indices < 0
+        yield self.buffer, batch.indices[~is_logged], values[~is_logged]
+        yield self.buffer.logged, ~batch.indices[is_logged], values[is_logged]
 
     def _completed(self, samples: Any) -> Batch:
         ones = th.ones_like(samples.rewards)
@@ -127,14 +157,16 @@ class Replay:
     def update_priorities(self, batch: Batch, priorities: np.ndarray, progress_remaining: float) -> None:
         if self.is_ours:
             if self._config.prioritized or type(self.buffer.sampler) is not Sampler:
-                self.buffer.update_priorities(batch.indices, priorities)
+                for buffer, slots, own in self._by_buffer(batch, priorities):
+                    buffer.update_priorities(slots, own)
         elif self._config.prioritized:
             takes_progress = "progress_remaining" in inspect.signature(self.buffer.update_priorities).parameters
             self.buffer.update_priorities(batch.indices, priorities, *[progress_remaining] * takes_progress)
 
     def mark_off_policy(self, batch: Batch, are_off_policy: np.ndarray) -> None:
         if self._config.cut_returns and batch.sampled_at is not None:  # A subclass's own samples may name no slots.
-            self.buffer.mark_off_policy(batch.indices, are_off_policy)
+            for buffer, slots, own in self._by_buffer(batch, are_off_policy):
+                buffer.mark_off_policy(slots, own)
 
     def keep_fitting(self, n_new: int) -> None:
         if self.is_ours:

@@ -56,6 +56,8 @@ class ReplayBufferPlus(ReplayBuffer):
     beta: float | None = None
     clips_freaks = False  # As its model's `auto_scale` says.
     may_shrink = False  # If no one chose its size.
+    logged: ReplayBufferPlus | None = None  # Its model's logged episodes, which are saved with it.
+    demonstrations = np.zeros(0, bool)  # For each slot of such a buffer, whether its action is to be imitated.
 
     def __init__(
         self,
@@ -135,6 +137,15 @@ class ReplayBufferPlus(ReplayBuffer):
         self._sampler.capacity = self.capacity
         if self._has_plain_sampler:  # As loading would build it.
             self._replace_sampler(None, self._sampler.state_dict())
+
+    def snapshot(self) -> dict[str, Any]:
+        """For `rebuild`. It copies nothing, so it holds only while no slot is overwritten."""
+        return self.state_dict() | {"sampler": self.sampler.state_dict()}
+
+    def rebuild(self, snapshot: dict[str, Any], capacity: int) -> None:
+        """Go back to `snapshot`, with room for `capacity` transitions."""
+        self.buffer_size = capacity // self.n_envs
+        self._restore(snapshot)
 
     # Settings
 

@@ -15,7 +15,7 @@ from sb3_dqnplus.report.runs import Run
 
 N_POINTS = 400
 N_RESAMPLES = 2000
-STEPS = "Environment steps"
+STEPS = "Steps"
 METRICS = {"loss": "Loss", "mean_q": "Mean Q-value", "td_error": "Mean TD error", "epsilon": "Epsilon", "beta": "Beta"}
 
 Series = Callable[[Run], tuple[pd.Series, pd.Series]]

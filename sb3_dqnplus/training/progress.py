@@ -8,6 +8,8 @@ LARGEST_TRIAL = 0.1
 # Acting and updating push each other out of the processor's cache. Once a short delay no longer matters, updates are
 # made this many at a time.
 BURST, STEPS_BEFORE_BURSTS = 8, 2000
+# An agent that logs have taught explores no more than this, and is let go of them over this share of its online run.
+MOST_GUIDED_EXPLORATION, GUIDED_SHARE = 0.1, 0.5
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Annealing:
 class Progress:
     epsilon: Annealing = field(default_factory=Annealing)
     beta: Annealing = field(default_factory=Annealing)
+    release: Annealing = field(default_factory=Annealing)  # From the logged actions.
     n_earlier_steps: int = 0  # Those taken before `num_timesteps` last started again.
     call_start: int = 0  # The `num_timesteps` at which the latest call of `learn` began, before any resuming.
     n_collected: int = 0  # Transitions that count towards the warm-up.
@@ -49,6 +52,9 @@ class Progress:
     has_updated: bool = False
     n_rewards: int = 0  # The env's that were not 0.
     has_other_rewards: bool = False  # Whether the buffer had some before the env gave any, as with demonstrations.
+    has_demonstrations: bool = False
+    has_learned_offline: bool = False
+    is_offline: bool = False  # In the latest call.
     update_credit: float = 0.0
     # Of a rollout that was stopped part way: its steps over all envs, and its episodes.
     rollout_steps: int = 0
@@ -63,9 +69,28 @@ class Progress:
         self.n_collected += n_steps
         self.n_added_seen += n_steps
 
-    def least_exploration(self) -> float:
+    @property
+    def annealings(self) -> tuple[Annealing, ...]:
+        return self.epsilon, self.beta, self.release
+
+    def begin(self, is_offline: bool, num_timesteps: int) -> None:
+        """Offline updates use up none of the schedules of the online steps that follow them."""
+        if self.is_offline and not is_offline:
+            for annealing in self.annealings:
+                annealing.restart(num_timesteps)
+        self.is_offline = is_offline
+        self.has_learned_offline |= is_offline
+
+    def default_exploration(self, scheduled: float) -> float:
         """While rewards are few, there is little to exploit, and the few may mislead."""
-        return 0.0 if self.has_other_rewards else (1 + self.n_rewards) ** -0.5
+        if self.has_demonstrations or self.has_learned_offline:
+            return min(scheduled, MOST_GUIDED_EXPLORATION)
+        return scheduled if self.has_other_rewards else max(scheduled, (1 + self.n_rewards) ** -0.5)
+
+    def guidance(self) -> tuple[float, float]:
+        """How strongly demonstrations are imitated now, and how conservative the values of logged steps are held."""
+        strength = 1.0 if self.is_offline else max(1 - self.release.share / GUIDED_SHARE, 0.0)
+        return strength * self.has_demonstrations, strength * self.has_learned_offline
 
     def count_rows_added_by_hand(self, n_added: int) -> None:
         self.n_collected += max(n_added - self.n_added_seen, 0)
@@ -99,4 +124,4 @@ class Progress:
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, epsilon=Annealing(**state["epsilon"]), beta=Annealing(**state["beta"]))
+        vars(self).update({name: Annealing(**each) if isinstance(each, dict) else each for name, each in state.items()})

@@ -39,8 +39,8 @@ def register_algorithm() -> None:
         """`enjoy` and `record_video` pass no masks to `predict`, so the observations must bring them."""
         if ALGO not in Path(stats_path or "").parts[-3:]:
             return zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
-        vec_env_class = kwargs.pop("vec_env_cls", None) or (SubprocVecEnv if n_envs > 1 else DummyVecEnv)
-        envs = zoo_create(env_id, n_envs, stats_path, *args, vec_env_cls=plain_inside(vec_env_class), **kwargs)
+        vec_env_class = kwargs.get("vec_env_cls") or (SubprocVecEnv if n_envs > 1 else DummyVecEnv)
+        envs = zoo_create(env_id, n_envs, stats_path, *args, **kwargs | {"vec_env_cls": plain_inside(vec_env_class)})
         return carrying_masks(envs, kwargs.get("hyperparams", {}).get("use_masking", True))
 
     rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
