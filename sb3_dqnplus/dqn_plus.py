@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -45,7 +46,7 @@ from sb3_dqnplus.networks.memory import State
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
-from sb3_dqnplus.runs import callbacks, evaluations
+from sb3_dqnplus.runs import callbacks, checkpoints, evaluations
 from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
 from sb3_dqnplus.runs.run import Run
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER
@@ -58,6 +59,7 @@ from sb3_dqnplus.training import loop, offline, steps
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
 from sb3_dqnplus.vec_envs.endings import Stepper
+from sb3_dqnplus.vec_envs.no_env import NoEnv
 from sb3_dqnplus.vec_envs.plain import with_plain_observations
 
 
@@ -511,8 +513,11 @@ class DQNPlus(DQN, _AnySpaces):
         :param reset_num_timesteps: By default, only the step count starts again. If True, so do epsilon, beta and the
             warm-up. If False, nothing does.
         """
-        if self.env is None:
+        if offline.has_no_env(self.env):
             raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
+        if self._progress.is_offline and not self._replay.n_logged and not self.auto_resume:
+            message = "Without the logs, the model may lose what it learned from them: call `add_episodes` again."
+            warnings.warn(message, stacklevel=2)
         return self._learn(
             False, total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
         )
@@ -522,7 +527,7 @@ class DQNPlus(DQN, _AnySpaces):
 
         :param episodes: A Minari dataset, or dicts with `observations` (one more than the steps), `actions`, `rewards`,
             `terminations`, `truncations` and optionally `action_masks`. They are read one at a time.
-        :param demonstrations: Also draw the agent towards their actions, until halfway through its next online run.
+        :param demonstrations: Also draw the agent towards their actions, until halfway through the next call of `learn`.
         """
         offline.add_episodes(self, episodes, arguments.clean("demonstrations", demonstrations, arguments.SWITCH))
         return self
@@ -538,7 +543,7 @@ class DQNPlus(DQN, _AnySpaces):
     ) -> Self:
         """Learn from what has been stored, by conservative Q-learning, with no env step. The rest is as for `learn`.
 
-        Each update counts as a step, in `num_timesteps` and for callbacks. So does `log_interval`.
+        Each update counts as a step of one env, and `log_interval` counts updates.
         """
         n_updates = arguments.clean("n_updates", n_updates, arguments.count(0))
         if not self._replay.n_logged:
@@ -580,7 +585,7 @@ class DQNPlus(DQN, _AnySpaces):
                 self._seed_loaded_model()
             self._progress.begin(is_offline, self.num_timesteps)
             if reset_num_timesteps:
-                self._progress.restart(self.num_timesteps)
+                self._progress.restart(self.num_timesteps, self._replay.n_logged)
             reset_num_timesteps = reset_num_timesteps is None or reset_num_timesteps
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
@@ -724,8 +729,8 @@ class DQNPlus(DQN, _AnySpaces):
         for _ in range(gradient_steps):
             self._threads.adjust()
             batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
-            if self._observed_masks and batch.masks is None:
-                batch.masks, batch.next_masks = map(self._masks_in, (batch.observations, batch.next_observations))
+            if self._observed_masks and self.use_masking and (batch.masks is None or replay.n_logged):
+                batch = self._observed_masks.added_to(batch)
             if batch.imitation is not None:
                 batch = offline.guided(batch, *self._progress.guidance())
             if not self._progress.n_rewards and batch.rewards.any():
@@ -817,6 +822,8 @@ class DQNPlus(DQN, _AnySpaces):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._saved_scaling = normalization.latest(self)
         env = self._wrap_env(env, self.verbose)
+        if self.env is not None and self.seed is not None and offline.has_no_env(self.env):
+            env.seed(self.seed)  # As the constructor would have.
         require_same_origin(self.observation_space, env.observation_space)
         super().set_env(env, force_reset)
         normalization.hand_over(self)
@@ -845,7 +852,7 @@ class DQNPlus(DQN, _AnySpaces):
     ) -> Self:
         """Finish the planned steps of the run whose `checkpoint_dir` was `path`, and return its model.
 
-        :param env: Built as the run's own was. A model `from_spaces` needs none.
+        :param env: Built as the run's own was. A model that `from_spaces` built needs none.
         :param custom_objects: As for `load`.
         """
         folder = RunFolder(Path(path).parent if Path(path).name == CHECKPOINT else path)
@@ -856,9 +863,9 @@ class DQNPlus(DQN, _AnySpaces):
         with folder.locked():
             env = None if env is None else maybe_make_env(env, 0)
             model = cls.load(folder.checkpoint, env, device, custom_objects, force_reset=False)
-            if env is None and not model._progress.is_offline:
-                raise ValueError(f"The run in {folder.path} takes env steps, so `resume` needs its `env`.")
             if env is None:
+                if (checkpoints.read(folder)["settings"] or {}).get("given", {}).get("env") != NoEnv.__name__:
+                    raise ValueError(f"The run in {folder.path} has an env, so `resume` needs `env`.")
                 model.set_env(offline.no_envs(model.observation_space, model.action_space, model.n_envs), False)
             model._run = Run(model, folder.path)
             learn_kwargs = model._run.resumer.resume(custom_objects or {})

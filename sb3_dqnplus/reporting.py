@@ -19,7 +19,7 @@ from sb3_dqnplus.report.runs import read_run
 from sb3_dqnplus.runs import env_copy
 from sb3_dqnplus.runs import folder as names
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER
-from sb3_dqnplus.vec_envs.no_env import NoEnv
+from sb3_dqnplus.training.offline import has_no_env
 
 # Runs that differ in nothing else are seeds of one experiment.
 INCIDENTAL = {"seed", "n_threads", *OF_THE_FOLDER}
@@ -136,7 +136,7 @@ def make_report(*folders: str | os.PathLike, output: str | os.PathLike | None = 
             source = first.latest_model
             env = stack.enter_context(closing(first.make_env())) if env is None else env
             model = DQNPlus.load_to_play(source, env)
-            if isinstance(getattr(model.env.unwrapped, "envs", [model.env])[0].unwrapped, NoEnv):
+            if has_no_env(model.env):
                 raise ValueError("the run has no env. In Python, pass `env` to `make_report`.")
         except Exception as error:  # Building the env runs the user's code, and the curves are still worth a page.
             model = env = None

@@ -40,7 +40,10 @@ def main() -> None:
     with new_processes(args.jobs) as pool:
         started = {pool.submit(run, *key): key for key in keys}
         for finished in as_completed(started):
-            data.record(name, *started[finished], **finished.result())
+            if not finished.exception():  # One run's failure must not lose the others' results.
+                data.record(name, *started[finished], **finished.result())
+    for finished in started:
+        finished.result()
 
 
 if __name__ == "__main__":

@@ -88,7 +88,8 @@ def _tuned(library: str, algorithm: str, file: str, task: Task, seed: int, env_i
     """A model with rl-zoo3's recipe for `env_id`, and that recipe's steps."""
     recipe = yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{file}.yml").read_text())[env_id]
     envs: Any = make_vec_env(task.make, recipe.pop("n_envs", 1), seed)
-    envs = VecNormalize(envs, gamma=recipe["gamma"]) if recipe.pop("normalize", False) else envs
+    is_box = isinstance(envs.observation_space, gym.spaces.Box)
+    envs = VecNormalize(envs, norm_obs=is_box, gamma=recipe["gamma"]) if recipe.pop("normalize", False) else envs
     n_steps = int(recipe.pop("n_timesteps"))
     recipe["policy_kwargs"] = eval(recipe.get("policy_kwargs", "{}"), {"nn": th.nn})
     for name, value in recipe.items():

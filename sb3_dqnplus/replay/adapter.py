@@ -1,7 +1,7 @@
 """The one place that tells our buffer from those of SB3 and other libraries."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -122,21 +122,8 @@ class Replay:
         self._configure()
         if self.is_ours:
             self.buffer.beta, self.buffer.clips_freaks = beta, clips_freaks
-        n_logged = logged.n_logged_in_batch(self.buffer, batch_size) if self.n_logged else 0
-        if n_logged == batch_size:
-            return logged.sample(self.buffer, n_logged, normalizer)
-        samples = self.buffer.sample(batch_size - n_logged, env=normalizer)
-        batch = samples if isinstance(samples, Batch) else self._completed(samples)
-        return logged.mixed(batch, logged.sample(self.buffer, n_logged, normalizer)) if n_logged else batch
-
-    def _by_buffer(self, batch: Batch, values: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
-        """Each of our buffers that the batch came from, its slots there, and their share of `values`."""
-        if not self.n_logged:
-            yield self.buffer, batch.indices, values
-            return
-        is_logged = batch.indices < 0
-        yield self.buffer, batch.indices[~is_logged], values[~is_logged]
-        yield self.buffer.logged, ~batch.indices[is_logged], values[is_logged]
+        samples = self.buffer.sample(batch_size, env=normalizer)
+        return samples if isinstance(samples, Batch) else self._completed(samples)
 
     def _completed(self, samples: Any) -> Batch:
         ones = th.ones_like(samples.rewards)
@@ -157,16 +144,14 @@ class Replay:
     def update_priorities(self, batch: Batch, priorities: np.ndarray, progress_remaining: float) -> None:
         if self.is_ours:
             if self._config.prioritized or type(self.buffer.sampler) is not Sampler:
-                for buffer, slots, own in self._by_buffer(batch, priorities):
-                    buffer.update_priorities(slots, own)
+                self.buffer.update_priorities(batch.indices, priorities)
         elif self._config.prioritized:
             takes_progress = "progress_remaining" in inspect.signature(self.buffer.update_priorities).parameters
             self.buffer.update_priorities(batch.indices, priorities, *[progress_remaining] * takes_progress)
 
     def mark_off_policy(self, batch: Batch, are_off_policy: np.ndarray) -> None:
         if self._config.cut_returns and batch.sampled_at is not None:  # A subclass's own samples may name no slots.
-            for buffer, slots, own in self._by_buffer(batch, are_off_policy):
-                buffer.mark_off_policy(slots, own)
+            self.buffer.mark_off_policy(batch.indices, are_off_policy)
 
     def keep_fitting(self, n_new: int) -> None:
         if self.is_ours:

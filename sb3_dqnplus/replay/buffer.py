@@ -1,7 +1,8 @@
 """ReplayBufferPlus: a ring of transitions that joins streams, stores, a sampler and n-step returns."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from operator import attrgetter
 from typing import Any, NoReturn, override
@@ -19,7 +20,7 @@ from sb3_dqnplus.config import ReplayConfig, clean
 from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.formats import migrations
 from sb3_dqnplus.formats.pickles import Portable
-from sb3_dqnplus.replay import freaks, n_step
+from sb3_dqnplus.replay import freaks, mixing, n_step
 from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sampler
 from sb3_dqnplus.replay.sequences import Sequences, Windows
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
@@ -138,14 +139,23 @@ class ReplayBufferPlus(ReplayBuffer):
         if self._has_plain_sampler:  # As loading would build it.
             self._replace_sampler(None, self._sampler.state_dict())
 
-    def snapshot(self) -> dict[str, Any]:
-        """For `rebuild`. It copies nothing, so it holds only while no slot is overwritten."""
-        return self.state_dict() | {"sampler": self.sampler.state_dict()}
-
-    def rebuild(self, snapshot: dict[str, Any], capacity: int) -> None:
-        """Go back to `snapshot`, with room for `capacity` transitions."""
+    def grow(self, capacity: int) -> None:
+        """Make room for `capacity` transitions. None may have been overwritten yet."""
+        state = self.state_dict() | {"sampler": self.sampler.state_dict()}
         self.buffer_size = capacity // self.n_envs
-        self._restore(snapshot)
+        self._restore(state)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """After an error, forget the whole episodes that were added within. They must not have overwritten any."""
+        n_added, largest_rewards, has_masks = self.n_added, self._largest_rewards, bool(self._illegal)
+        try:
+            yield
+        except BaseException:
+            self._streams.n_added = self._sampler.n_added = n_added
+            self._largest_rewards, self._illegal = largest_rewards, self._illegal if has_masks else None
+            self._move_position()
+            raise
 
     # Settings
 
@@ -293,10 +303,19 @@ class ReplayBufferPlus(ReplayBuffer):
 
         :param env: Normalizes their observations and rewards.
         """
-        if not self.n_added:
+        if not (self.n_added or self.logged):
             raise ValueError("Cannot sample from an empty replay buffer.")
+        count, logged = math.ceil(batch_size / (self.config.sequence_length or 1)), self.logged
+        if not logged or not (n_logged := mixing.n_logged_draws(count, logged.n_stored, self.n_stored, self.rng)):
+            return self._draw(count, env)
+        vars(logged).update({name: getattr(self, name) for name in ("config", "device", "rng", "beta", "clips_freaks")})
+        logged.sampler.rng = self.rng
+        batch = mixing.as_logged(logged._draw(n_logged, env), logged.demonstrations)
+        return batch if n_logged == count else mixing.mixed(self._draw(count - n_logged, env), batch)
+
+    def _draw(self, count: int, env: VecNormalize | None) -> Batch:
+        """`count` of its own transitions, or of its sequences."""
         sampler, length = self.sampler, self.config.sequence_length
-        count = math.ceil(batch_size / length) if length else batch_size
         drawn = sampler.draw(count, self.config.per_beta if self.beta is None else self.beta)
         slots, weights = drawn if type(sampler) in SAMPLERS.values() else checked_draw(sampler, drawn)
         if not length:
@@ -400,6 +419,9 @@ class ReplayBufferPlus(ReplayBuffer):
         )
         if len(slots) != len(values):
             raise ValueError(f"Got {len(slots)} indices but {len(values)} priorities.")
+        if self.logged:
+            self.logged.update_priorities(~slots[slots < 0], values[slots < 0])
+            slots, values = slots[slots >= 0], values[slots >= 0]
         if sampled_at is not None:
             is_intact = (slots - sampled_at) % self.capacity >= self.n_added - sampled_at
             slots, values = slots[is_intact], values[is_intact]
@@ -410,6 +432,9 @@ class ReplayBufferPlus(ReplayBuffer):
 
     def mark_off_policy(self, indices: np.ndarray, are_off_policy: np.ndarray) -> None:
         """Say which sampled actions the policy would no longer take. With `cut_returns`, no return runs into one."""
+        if self.logged:
+            self.logged.mark_off_policy(~indices[indices < 0], are_off_policy[indices < 0])
+            indices, are_off_policy = indices[indices >= 0], are_off_policy[indices >= 0]
         self.off_policy.ravel()[indices] = are_off_policy
 
     # Saving

@@ -15,9 +15,13 @@ from sb3_dqnplus.spaces.observations import join, split, split_space
 
 
 class EpisodeReader:
-    """For a model with these spaces. An episode is a mapping, or has attributes as Minari's do."""
+    """For a model with these spaces. An episode is a mapping, or has attributes as Minari's do.
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    :param masks_in: Gives the masks that plain observations hold, or None.
+    """
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, masks_in: Any) -> None:
+        self._masks_in = masks_in
         self._space, self._layout = observation_space, layout_of(observation_space)
         self._actions = EnvActions(action_space)
 
@@ -40,7 +44,8 @@ class EpisodeReader:
         with _naming(number, "actions"):
             actions = _numbers(field("actions"), count, (self._actions.parts.count,))
             _require(self._actions.allows(actions), f"is not in {self._actions.space}")
-            _require(self._actions.allows(actions, masks if masks is None else masks[:-1]), "is illegal by its masks")
+            for legal in (masks, self._masks_in(join(observations))):
+                _require(legal is None or self._actions.allows(actions, legal[:-1]), "is illegal by its masks")
         flags = {}
         for name in ("terminations", "truncations"):
             with _naming(number, name):
@@ -76,17 +81,24 @@ def _naming(number: int, name: str) -> Iterator[None]:
         raise ValueError(f"Episode {number}, `{name}`: {cause}. No episode was added.") from None
 
 
-def _require(holds: np.ndarray, otherwise: str) -> None:
-    if not holds.all():
+def _require(holds: Any, otherwise: str) -> None:
+    if not np.all(holds):
         raise ValueError(f"the one at step {np.argwhere(~holds)[0, 0]} {otherwise}")
+
+
+def _array(given: Any) -> np.ndarray:
+    """A pandas column of arrays or lists comes as an array of objects."""
+    values = np.asarray(given)
+    return np.array(values.tolist()) if values.dtype == object else values
 
 
 def _numbers(given: Any, count: int | None, shape: tuple[int, ...]) -> np.ndarray:
     """Finite, and of shape (count, *shape), though they may come flattened or as a column."""
-    values = np.asarray(given)
+    values = _array(given)
     values = values if values.dtype.kind in "iuf" else values.astype(np.float64)
     if not values.ndim or count not in (None, len(values)):
-        raise ValueError(f"there must be {count or 'one for each step'}, not {len(values) if values.ndim else 'one'}")
+        wanted = f"{count} to go with the rewards" if count else "one for each step"
+        raise ValueError(f"there must be {wanted}, not {len(values) if values.ndim else 'one'}")
     if np.prod(values.shape[1:]) != np.prod(shape) or (
         np.squeeze(values[:1]).ndim > 1 < len(shape) and values.shape[1:] != shape
     ):
@@ -104,15 +116,17 @@ def _channels_as_in(space: Any, values: np.ndarray) -> np.ndarray:
 
 def _batch(space: Any, given: Any, count: int) -> Any:
     """`count` observations as a vector env would give them, from that form or from a list of them."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        is_dict = isinstance(space, spaces.Dict)
-        is_by_part = isinstance(given, Mapping) if is_dict else isinstance(given, tuple) and len(given) == len(space)
-        parts = {
-            key: _batch(part, given[key] if is_by_part else [each[key] for each in given], count)
-            for key, part in (space.items() if isinstance(space, spaces.Dict) else enumerate(space))
-        }
-        return parts if is_dict else tuple(parts.values())
-    values = _numbers(_channels_as_in(space, np.asarray(given)), count, space.shape)
+    if isinstance(space, spaces.Dict):
+        is_by_part = isinstance(given, Mapping) or hasattr(given, "columns")
+        columns = given if is_by_part else {key: [row[key] for row in given] for key in space}
+        return {key: _batch(part, columns[key], count) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        is_by_part = isinstance(given, tuple) and (len(given) != count or isinstance(given[0], np.ndarray))
+        columns = given if is_by_part else [*zip(*getattr(given, "values", given), strict=True)]
+        if len(columns) != len(space):
+            raise ValueError(f"each must have {len(space)} parts, not {len(columns)}")
+        return tuple(_batch(part, column, count) for part, column in zip(space, columns, strict=True))
+    values = _numbers(_channels_as_in(space, _array(given)), count, space.shape)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         _require(EnvActions(space).allows(values), f"is not in {space}")
     with np.errstate(all="ignore"):

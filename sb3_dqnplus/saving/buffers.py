@@ -49,8 +49,10 @@ def take(model: DQNPlus, buffer: Any, source: files.Source, truncate: bool) -> N
         buffer.__class__ = own_class
     replay = adapter.Replay(buffer, model._settings.replay)
     adapter.attach(buffer, model.env, model.device, truncate)
-    if replay.is_ours and not buffer.logged:  # The model's own logged episodes are not lost.
-        buffer.logged = getattr(model.replay_buffer, "logged", None)
+    if replay.is_ours and (own := getattr(model.replay_buffer, "logged", None)) and own.n_stored > replay.n_logged:
+        buffer.logged = own  # Episodes that a script has added since are not lost.
+    if replay.n_logged:
+        model._progress.has_demonstrations |= bool(buffer.logged.demonstrations.any())
     if truncate:
         replay.truncate_episodes()
     model.replay_buffer, model._adapter = buffer, replay

@@ -45,3 +45,10 @@ class ObservedMasks:
             flags = observations[key] if hasattr(observations[key], "reshape") else np.asarray(observations[key])
             newest.append(flags.reshape(-1, self._n_frames, math.prod(shape) // self._n_frames)[:, -1])
         return joined(newest) > 0  # VecNormalize keeps a 1 above 0, and a 0 not.
+
+    def added_to(self, batch: Any) -> Any:
+        """`batch` with only those actions legal that both its own masks, if any, and its observations allow."""
+        masks, next_masks = self.read(batch.observations), self.read(batch.next_observations)
+        if batch.masks is None:
+            return batch._replace(masks=masks, next_masks=next_masks)
+        return batch._replace(masks=masks & batch.masks, next_masks=next_masks & batch.next_masks)

@@ -1,7 +1,8 @@
 """A model's logged episodes, and the loop that learns from them alone, whose updates count as steps."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.replay.episodes import EpisodeReader
+from sb3_dqnplus.saving.normalization import STATISTICS
 from sb3_dqnplus.spaces.layouts import ENV_SPACE
 from sb3_dqnplus.spaces.observations import split
 from sb3_dqnplus.training.loop import Failure
@@ -27,22 +29,41 @@ def no_envs(observation_space: spaces.Space, action_space: spaces.Space, n_envs:
     return make_vec_env(lambda: with_plain_observations(NoEnv(deepcopy(own), action_space)), n_envs, seed=0)
 
 
-def add_episodes(model: DQNPlus, episodes: Iterable[Any], are_demonstrations: bool) -> None:
-    reader, normalizer = EpisodeReader(model.observation_space, model.action_space), model.get_vec_normalize_env()
-    moments = deepcopy(normalizer.obs_rms) if normalizer and normalizer.norm_obs and normalizer.training else {}
+def has_no_env(envs: VecEnv | None) -> bool:
+    return envs is None or any(isinstance(env.unwrapped, NoEnv) for env in getattr(envs.unwrapped, "envs", ()))
+
+
+def add_episodes(model: DQNPlus, episodes: Any, are_demonstrations: bool) -> None:
+    if hasattr(episodes, "columns"):  # A DataFrame, with a row for each.
+        episodes = episodes.to_dict("records")
+    elif isinstance(episodes, Mapping) or hasattr(episodes, "rewards"):
+        episodes = [episodes]
+    reader = EpisodeReader(model.observation_space, model.action_space, model._masks_in)
+    normalizer = model.get_vec_normalize_env()
+    is_fitted = normalizer is not None and normalizer.training
+    moments = (
+        deepcopy({name: vars(normalizer)[name] for name in vars(normalizer).keys() & STATISTICS}) if is_fitted else {}
+    )
 
     def read() -> Iterator[Steps]:
-        for number, episode in enumerate([episodes] if isinstance(episodes, Mapping) else episodes):
+        for number, episode in enumerate(episodes):
             steps = reader.read(episode, number)
-            for key, each in split(moments).items():
-                each.update(split(steps.observations)[key])
+            if normalizer and moments:
+                _count_in(moments, steps, normalizer.gamma)
             yield steps if model.use_masking else steps._replace(masks=None, next_masks=None)
 
     if model._replay.add_episodes(read(), are_demonstrations) and are_demonstrations:
         model._progress.has_demonstrations = True
         model._progress.release.restart(model.num_timesteps)
-    if normalizer and moments:
-        normalizer.obs_rms = moments
+    if moments:
+        vars(normalizer).update(moments)
+
+
+def _count_in(moments: dict[str, Any], episode: Steps, gamma: float) -> None:
+    """As VecNormalize would have, had it seen the episode."""
+    for key, each in split(moments.get("obs_rms", {})).items():
+        each.update(split(episode.observations)[key])
+    moments["ret_rms"].update(np.array([*accumulate(episode.rewards.tolist(), lambda total, new: gamma * total + new)]))
 
 
 def guided(batch: Batch, imitation: float, conservatism: float) -> Batch:
@@ -70,13 +91,14 @@ def run(self: DQNPlus, n_updates: int, callback: BaseCallback, log_interval: int
                 self.train(gradient_steps=1, batch_size=self.batch_size)
                 self.learner.update_target(n_steps)
             self.num_timesteps += n_now
+            self._progress.has_updated = True  # No warm-up need follow.
             self._update_current_progress_remaining(self.num_timesteps, n_updates)
             self._failure = Failure.CALLBACK
             callback.update_locals(locals())
             if goes_on := callback.on_step():
                 callback.on_rollout_end()
             self._failure = None
-            if log_interval and self.num_timesteps % log_interval < n_now:
+            if log_interval and (self.num_timesteps % log_interval < n_now or self.num_timesteps == n_updates):
                 self.dump_logs()
     except BaseException as error:
         if keeper and self._failure:

@@ -60,10 +60,11 @@ class Progress:
     rollout_steps: int = 0
     rollout_episodes: int = 0
 
-    def restart(self, num_timesteps: int) -> None:
+    def restart(self, num_timesteps: int, n_logged: int) -> None:
         self.epsilon.restart(num_timesteps)
         self.beta.restart(num_timesteps)
-        self.n_collected, self.has_updated = 0, False
+        self.n_collected, self.has_updated = n_logged, False
+        self.n_added_seen = max(self.n_added_seen, n_logged)
 
     def count_steps(self, n_steps: int) -> None:
         self.n_collected += n_steps

@@ -19,4 +19,4 @@ class NoEnv(gym.Env):
 
     @override
     def step(self, action: Any) -> NoReturn:
-        raise ValueError("This model was built from spaces, and has no env to act in. Give it one with `set_env`.")
+        raise ValueError("A model that was built from spaces has no env to act in.")

@@ -1,6 +1,7 @@
 import gymnasium as gym
 import minari
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -35,6 +36,7 @@ def stored(model):
         {name: column.tolist() for name, column in CLEAN.items()},
         {"observations": [0, 1, 2, 3], "actions": [[0.0], [1.0], [1.0]], "rewards": np.int8([[1], [10], [100]])},
         {"terminations": [0, 0, 1], "truncations": (0.0, 0.0, 1.0), "actions": np.array([False, True, True])},
+        {"observations": pd.Series([[0], [1], [2], [3]]), "actions": pd.Series([0, 1, 1], index=[7, 8, 9])},
         {"rewards": th.tensor([1, 10, 100]), "observations": list(np.float64([[0], [1], [2], [3]]))},
     ],
 )
@@ -54,7 +56,7 @@ def test_an_episode_that_is_cut_off_or_just_stops_bootstraps_and_joins_no_other(
 @pytest.mark.parametrize(
     ("field", "values", "cause"),
     [
-        ("observations", [0, 1, 2], "there must be 4, not 3"),
+        ("observations", [0, 1, 2], "there must be 4 to go with the rewards, not 3"),
         ("observations", np.zeros((4, 2)), r"each must have shape \(1,\), not \(2,\)"),
         ("observations", [0, 1, 1e300, 3], "step 2 does not fit the type float32"),
         ("rewards", [1, None, 3], "step 1 is NaN"),
@@ -115,7 +117,28 @@ def test_logs_count_towards_the_statistics_of_vec_normalize():
     model = small_model(VecNormalize(make_vec_env(Counter)))
     with pytest.raises(ValueError, match="Episode 1"):
         model.add_episodes([CLEAN | {"observations": [50] * 4}, {}])
-    assert model.add_episodes([CLEAN]).get_vec_normalize_env().obs_rms.mean == pytest.approx(1, abs=1e-3)
+    normalizer = model.add_episodes([CLEAN]).get_vec_normalize_env()
+    assert normalizer.obs_rms.mean == pytest.approx(1, abs=1e-3)
+    assert normalizer.ret_rms.mean == pytest.approx((1 + 10.99 + 110.88) / 3, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", [spaces.Dict, spaces.Tuple])
+def test_parts_may_come_by_step_by_part_or_in_a_table(kind):
+    frame, parts = pd.DataFrame({"a": [0, 1, 2, 3], "b": [4, 3, 2, 1]}), [spaces.Discrete(5)] * 2
+    if kind is spaces.Dict:
+        space, forms = kind(dict(zip("ab", parts, strict=True))), [frame.to_dict("records"), frame.to_dict("list")]
+    else:
+        space, forms = kind(parts), [tuple(frame.itertuples(index=False)), tuple(frame.to_numpy().T)]
+    model = small_model(Noise(space)).add_episodes(
+        pd.DataFrame(CLEAN | {"observations": each} for each in [frame, *forms])
+    )
+    assert [flat(part) for part in stored(model).observations.values()] == [[0, 1, 2] * 3, [4, 3, 2] * 3]
+
+
+def test_an_action_that_its_observation_forbids_is_refused():
+    model = small_model(Noise(spaces.Dict(action_mask=spaces.MultiBinary(3))))
+    with pytest.raises(ValueError, match="`actions`: the one at step 1 is illegal"):
+        model.add_episodes(CLEAN | {"observations": {"action_mask": [[1, 0, 1]] * 4}})
 
 
 def test_another_buffer_is_refused():

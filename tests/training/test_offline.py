@@ -6,7 +6,7 @@ from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_dqnplus import DQNPlus, make_report, read_run
+from sb3_dqnplus import DQNPlus, ReplayBufferPlus, make_report, read_run
 from sb3_dqnplus.learning.guidance import conservative_losses, margin_losses
 from sb3_dqnplus.spaces.branches import Branches
 from tests.test_contract import GRID, Case
@@ -15,6 +15,7 @@ from tests.toys import (
     Counter,
     Crash,
     Game,
+    Noise,
     assert_same_weights,
     crash_at,
     flat,
@@ -47,7 +48,7 @@ def test_offline_it_picks_the_best_logged_action_and_distrusts_the_others():
     model = DQNPlus.from_spaces("MlpPolicy", VECTOR, env.action_space, **FAST)
     q_values = model.add_episodes(pulls(env, [0, 0, 0, 1, 2])).learn_offline(300).q_values([0.0])
     assert (q_values[2] > q_values[0] > q_values[1], q_values[3] < q_values[2]) == (True, True)
-    with pytest.raises(ValueError, match="has no env to act in"):
+    with pytest.raises(ValueError, match="has no `env` to learn in"):
         model.learn(10)
 
 
@@ -117,7 +118,7 @@ def test_a_model_with_no_env_has_callbacks_logs_checkpoints_and_a_report(tmp_pat
 
 def test_logs_are_saved_with_the_buffer_and_outlast_loading_one_without_any(tmp_path):
     small_model(Counter()).learn(8).save_replay_buffer(tmp_path / "online")
-    model = small_model(Counter()).add_episodes([logged_episode(Counter(7))])
+    model = small_model(Counter()).add_episodes([logged_episode(Counter(7))], demonstrations=True)
     model.load_replay_buffer(tmp_path / "online")
     model.save(tmp_path / "model"), model.save_replay_buffer(tmp_path / "both")
     loaded = DQNPlus.load(tmp_path / "model")
@@ -126,3 +127,43 @@ def test_logs_are_saved_with_the_buffer_and_outlast_loading_one_without_any(tmp_
     loaded.load_replay_buffer(tmp_path / "both")
     assert (loaded.replay_buffer.n_stored, loaded.replay_buffer.logged.n_stored) == (8, 7)
     assert loaded.learn_offline(2)._n_updates == 2
+    other = small_model(Counter())
+    other.load_replay_buffer(tmp_path / "both")
+    assert "train/margin_loss" in other.learn_offline(1, log_interval=None).logger.name_to_value
+
+
+def test_a_buffer_subclass_samples_the_logs_too():
+    class Watching(ReplayBufferPlus):
+        def sample(self, batch_size, env=None):
+            seen.append(batch := super().sample(batch_size, env))
+            return batch
+
+    seen = []
+    small_model(Counter(), replay_buffer_class=Watching).add_episodes(logged_episode(Counter(7))).learn_offline(2)
+    assert [(batch.indices < 0).all() for batch in seen] == [True, True]
+
+
+def test_going_online_needs_no_warm_up_is_seeded_and_warns_if_the_logs_are_gone(tmp_path):
+    def pretrained():
+        model = DQNPlus.from_spaces("MlpPolicy", VECTOR, spaces.Discrete(3), seed=0)
+        model.add_episodes(logged_episode(Noise(VECTOR))).learn_offline(2).set_env(Noise(VECTOR))
+        return model
+
+    first, second = pretrained().learn(40), pretrained().learn(40)
+    assert first._n_updates > 2  # The logs and these steps together are fewer than `learning_starts`.
+    assert_same_weights(first, second)
+    pretrained().save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="Without the logs"):
+        DQNPlus.load(tmp_path / "model", Noise(VECTOR)).learn(4)
+
+
+def test_a_script_that_resumes_with_more_logs_learns_from_them_all(tmp_path):
+    def script(n_episodes, n_updates):
+        model = small_model(Counter(), checkpoint_dir=tmp_path, auto_resume=True)
+        return model.add_episodes([logged_episode(Counter(7))] * n_episodes).learn_offline(n_updates)
+
+    script(1, 2)
+    model = script(3, 4)
+    assert (model.replay_buffer.logged.n_stored, model._n_updates) == (21, 4)
+    with pytest.raises(ValueError, match="`resume` needs `env`"):
+        DQNPlus.resume(tmp_path)
