@@ -527,7 +527,7 @@ class DQNPlus(DQN, _AnySpaces):
 
         :param episodes: A Minari dataset, or dicts with `observations` (one more than the steps), `actions`, `rewards`,
             `terminations`, `truncations` and optionally `action_masks`. They are read one at a time.
-        :param demonstrations: Also draw the agent towards their actions, until halfway through the next call of `learn`.
+        :param demonstrations: Also draw the agent towards their actions, for the first half of the next `learn`.
         """
         offline.add_episodes(self, episodes, arguments.clean("demonstrations", demonstrations, arguments.SWITCH))
         return self

@@ -78,8 +78,10 @@ def _masked() -> gym.Env:
     return InvalidActionEnvMultiDiscrete([6, 6, 6], n_invalid_actions=9)
 
 
-def _with_memory(env_id: str) -> Task:
-    return Task(_by_id(env_id), policy="MlpLstmPolicy", peer="RecurrentPPO")
+def _with_memory(env_id: str, is_flattened: bool = False) -> Task:
+    """:param is_flattened: RecurrentPPO cannot build its LSTM for a MultiDiscrete observation."""
+    wrapper = wrappers.FlattenObservation if is_flattened else gym.Wrapper
+    return Task(lambda: wrapper(gym.make(env_id)), policy="MlpLstmPolicy", peer="RecurrentPPO")
 
 
 def _by_id(env_id: str, **kwargs: Any) -> Callable[[], gym.Env]:
@@ -121,7 +123,7 @@ SPACES = {
     "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 200_000),
     "CartPoleNoVel": _with_memory("rl_zoo3.import_envs:CartPoleNoVel-v1"),
     "RepeatPrevious": _with_memory("popgym:popgym-RepeatPreviousEasy-v0"),
-    "CountRecall": _with_memory("popgym:popgym-CountRecallEasy-v0"),
+    "CountRecall": _with_memory("popgym:popgym-CountRecallEasy-v0", is_flattened=True),
     "NoisyPositionOnlyCartPole": _with_memory("popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0"),
 }
 TASKS = SUITE | SET_ASIDE | SPACES
