@@ -120,7 +120,8 @@ class DQNPlus(DQN, _AnySpaces):
     :param replay_buffer_kwargs: Further arguments for that class.
     :param optimize_memory_usage: For SB3's buffers. It has no effect on ours, which is smaller already.
     :param n_steps: Rewards to sum before bootstrapping. More spread a reward sooner, but also count those of
-        exploratory actions. By default up to 5 (see `cut_returns`), or 1 with a buffer class that is not ours.
+        exploratory actions. By default up to 5 (see `cut_returns`), up to 2 with memory, or 1 with a buffer class
+        that is not ours.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
     :param exploration_fraction: Share of the run over which the exploration rate falls. By default 0.3.
     :param exploration_initial_eps: The first exploration rate. By default 1, or 0 if `noisy`.

@@ -18,7 +18,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.suite.tasks import SPACES, TASKS, Task
+from benchmarks.suite.tasks import TASKS, Task
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.envs.lake_odds import success_probability
 
@@ -74,9 +74,9 @@ def train(task_name: str, contender: str, seed: int) -> dict[str, Any]:
     if contender == "Random":
         return {"seconds": 0, "score": float(f"{score(task, None):.6g}")}
     name = task.peer if contender == "Peer" else contender
-    n_steps = task.steps // 2 if task_name in SPACES and name == "DQNPlus" else task.steps
+    n_steps = round(task.steps * task.our_share) if name == "DQNPlus" else task.steps
     env, start = task.make(), time.process_time()
-    if name == "RecurrentPPO":  # The zoo's one recipe for such tasks takes a third of the defaults' time for a step.
+    if name == "RecurrentPPO":  # Its defaults take several times as long for a step as the zoo's recipe.
         model = _tuned("sb3_contrib", name, "ppo_lstm", task, seed, "CartPoleNoVel-v1")[0]
     else:
         model = ALGORITHMS[name](task.policy, env, seed=seed, device="cpu")

@@ -16,6 +16,7 @@ class Task(NamedTuple):
     n_episodes: int = 30  # To score a policy by.
     policy: str = "MlpPolicy"
     peer: str = "SB3 PPO"  # What a user would turn to if DQN could not take the task.
+    our_share: float = 1.0  # Of the steps.
 
 
 class Dials(gym.Env):
@@ -81,7 +82,7 @@ def _masked() -> gym.Env:
 def _with_memory(env_id: str, is_flattened: bool = False) -> Task:
     """:param is_flattened: RecurrentPPO cannot build its LSTM for a MultiDiscrete observation."""
     wrapper = wrappers.FlattenObservation if is_flattened else gym.Wrapper
-    return Task(lambda: wrapper(gym.make(env_id)), policy="MlpLstmPolicy", peer="RecurrentPPO")
+    return Task(lambda: wrapper(gym.make(env_id)), policy="MlpLstmPolicy", peer="RecurrentPPO", our_share=0.75)
 
 
 def _by_id(env_id: str, **kwargs: Any) -> Callable[[], gym.Env]:
@@ -116,11 +117,10 @@ SET_ASIDE = {
     "Electric motor": Task(_motor, 50_000),
     "LavaGap": Task(partial(minigrid, "LavaGapS6"), 50_000),
 }
-# The peer gets these steps, and we get half.
 SPACES = {
-    "mobile-env": Task(_by_id("mobile_env:mobile-small-central-v0"), 40_000, n_episodes=10),
-    "Masked matching": Task(_masked, 20_000, n_episodes=10, peer="MaskablePPO"),
-    "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 200_000),
+    "mobile-env": Task(_by_id("mobile_env:mobile-small-central-v0"), 40_000, n_episodes=10, our_share=0.5),
+    "Masked matching": Task(_masked, 20_000, n_episodes=10, peer="MaskablePPO", our_share=0.5),
+    "A million actions": Task(lambda: wrappers.TimeLimit(Dials(), 20), 200_000, our_share=0.5),
     "CartPoleNoVel": _with_memory("rl_zoo3.import_envs:CartPoleNoVel-v1"),
     "RepeatPrevious": _with_memory("popgym:popgym-RepeatPreviousEasy-v0"),
     "CountRecall": _with_memory("popgym:popgym-CountRecallEasy-v0", is_flattened=True),
