@@ -3,8 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, override
@@ -13,7 +12,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -21,7 +20,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import get_parameters_by_name, set_random_seed, update_learning_rate
+from stable_baselines3.common.utils import get_parameters_by_name, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -46,8 +45,7 @@ from sb3_dqnplus.networks.memory import State
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
-from sb3_dqnplus.runs import callbacks, checkpoints, evaluations
-from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
+from sb3_dqnplus.runs import calls, evaluations
 from sb3_dqnplus.runs.run import Run
 from sb3_dqnplus.runs.settings import OF_THE_FOLDER
 from sb3_dqnplus.saving import buffers, models, normalization, optimizers
@@ -59,7 +57,6 @@ from sb3_dqnplus.training import loop, offline, steps
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import masks
 from sb3_dqnplus.vec_envs.endings import Stepper
-from sb3_dqnplus.vec_envs.no_env import NoEnv
 from sb3_dqnplus.vec_envs.plain import with_plain_observations
 
 
@@ -519,9 +516,10 @@ class DQNPlus(DQN, _AnySpaces):
         if self._progress.is_offline and not self._replay.n_logged and not self.auto_resume:
             message = "Without the logs, the model may lose what it learned from them: call `add_episodes` again."
             warnings.warn(message, stacklevel=2)
-        return self._learn(
-            False, total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        calls.learn(
+            self, False, total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
         )
+        return self
 
     def add_episodes(self, episodes: Iterable[Any], demonstrations: bool = False) -> Self:
         """Keep logged episodes for good, and replay them beside any online steps. If one is faulty, none is added.
@@ -551,7 +549,8 @@ class DQNPlus(DQN, _AnySpaces):
             raise ValueError("There are no logged episodes to learn from: call `add_episodes` first.")
         if self.env is None:
             self.set_env(offline.no_envs(self.observation_space, self.action_space, self.n_envs))
-        return self._learn(True, n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        calls.learn(self, True, n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        return self
 
     @classmethod
     def from_spaces(
@@ -562,56 +561,6 @@ class DQNPlus(DQN, _AnySpaces):
         :param n_envs: How many envs it can be given later, by `set_env`.
         """
         return cls(policy, offline.no_envs(observation_space, action_space, n_envs), **kwargs)
-
-    def _learn(
-        self,
-        is_offline: bool,
-        total_timesteps: int,
-        callback: MaybeCallback,
-        log_interval: int,
-        tb_log_name: str,
-        reset_num_timesteps: bool | None,
-        progress_bar: bool,
-    ) -> Self:
-        with ExitStack() as stack:
-            if run := self._current_run():
-                stack.enter_context(run.folder.locked())
-                if not (plan := run.resumer.plan(total_timesteps, reset_num_timesteps, callback)):
-                    return self
-                total_timesteps, reset_num_timesteps = plan
-            uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
-            is_small_network = is_small(self.policy.q_net, self.batch_size)
-            stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=run is not None))
-            if self._owes_seeding:
-                self._seed_loaded_model()
-            self._progress.begin(is_offline, self.num_timesteps)
-            if reset_num_timesteps:
-                self._progress.restart(self.num_timesteps, self._replay.n_logged)
-            reset_num_timesteps = reset_num_timesteps is None or reset_num_timesteps
-            total_timesteps, callback = self._setup_learn(
-                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            if run:
-                callback = run.extended(callback)
-                stack.enter_context(run.attached({"log_interval": log_interval, "tb_log_name": tb_log_name}))
-            for each in callbacks.evaluators(callback):
-                stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
-            callback.on_training_start(locals(), globals())
-            with self._cooling_down():
-                (offline if is_offline else loop).run(self, total_timesteps, callback, log_interval, run)
-            callback.on_training_end()
-        return self
-
-    @contextmanager
-    def _cooling_down(self) -> Iterator[None]:
-        """Updates outside `learn` have no end to cool down for, so they get the whole rate."""
-        self._is_learning = True
-        try:
-            yield
-        finally:
-            self._is_learning = False
-            if self.lr_cooldown:
-                update_learning_rate(self.learner.policy.optimizer, self.lr_schedule(self._current_progress_remaining))
 
     @override
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
@@ -624,14 +573,6 @@ class DQNPlus(DQN, _AnySpaces):
         self.logger.record("train/learning_rate", rate)
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             update_learning_rate(optimizer, rate)
-
-    def _seed_loaded_model(self) -> None:
-        """What SB3 does in `load`, put off until now so that loading cannot disturb another model's run."""
-        self._owes_seeding = False
-        if self.seed is None:
-            self._actor.seed(generators.new_generator())
-        else:
-            set_random_seed(self.seed, using_cuda=self.device.type == "cuda")
 
     @override
     def _setup_learn(
@@ -856,20 +797,4 @@ class DQNPlus(DQN, _AnySpaces):
         :param env: Built as the run's own was. A model that `from_spaces` built needs none.
         :param custom_objects: As for `load`.
         """
-        folder = RunFolder(Path(path).parent if Path(path).name == CHECKPOINT else path)
-        if not folder.checkpoint.is_file():
-            raise FileNotFoundError(
-                f"There is no {CHECKPOINT} in {folder.path}. A run with `checkpoint_dir` writes one."
-            )
-        with folder.locked():
-            env = None if env is None else maybe_make_env(env, 0)
-            model = cls.load(folder.checkpoint, env, device, custom_objects, force_reset=False)
-            if env is None:
-                if (checkpoints.read(folder)["settings"] or {}).get("given", {}).get("env") != NoEnv.__name__:
-                    raise ValueError(f"The run in {folder.path} has an env, so `resume` needs `env`.")
-                model.set_env(offline.no_envs(model.observation_space, model.action_space, model.n_envs), False)
-            model._run = Run(model, folder.path)
-            learn_kwargs = model._run.resumer.resume(custom_objects or {})
-        n_left = model._total_timesteps - model.num_timesteps
-        learn = model.learn_offline if model._progress.is_offline else model.learn
-        return learn(n_left, callback, reset_num_timesteps=False, progress_bar=progress_bar, **learn_kwargs)
+        return calls.resume(cls, Path(path), env, device, custom_objects, callback=callback, progress_bar=progress_bar)

@@ -51,7 +51,7 @@ class Scaler:
         limits = self._rewards / (1 - self._discounts)
         lowest, highest = bounds = self._scale.bounds.tolist()
         wider = [np.fmin.reduce(limits, None, initial=lowest), np.fmax.reduce(limits, None, initial=highest)]
-        if wider != bounds and math.isfinite(size := _root_mean_square(self._rewards)):
+        if np.float32(wider).tolist() != bounds and math.isfinite(size := _root_mean_square(self._rewards)):
             self._scale.bounds.copy_(th.tensor(wider))
             if not any(bounds):  # This is the first reward, so there are no values to keep yet.
                 self._set_unit(size, keeps_values=False)

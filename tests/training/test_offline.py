@@ -167,3 +167,5 @@ def test_a_script_that_resumes_with_more_logs_learns_from_them_all(tmp_path):
     assert (model.replay_buffer.logged.n_stored, model._n_updates) == (21, 4)
     with pytest.raises(ValueError, match="`resume` needs `env`"):
         DQNPlus.resume(tmp_path)
+    with pytest.raises(ValueError, match="stopped in a call of `learn_offline`"):
+        small_model(Counter(), checkpoint_dir=tmp_path, auto_resume=True).learn(4)
