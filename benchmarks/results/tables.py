@@ -61,8 +61,27 @@ def masks() -> Rows:
         yield task, *map("{:.0f}".format, row)
 
 
+def offline() -> Rows:
+    names = {"Logs": "The logs", "BC": "Behaviour cloning", "CQL": "d3rlpy's CQL", "DQNPlus": "DQNPlus"}
+    yield "Logs", *names.values()
+    runs = data.read("offline")
+    for task, own in runs.groupby("task"):
+        scores = [own.score[own.contender == each] for each in names]
+        spreads = [f" ({each.min():.0f} to {each.max():.0f})" * (len(each) > 1) for each in scores]
+        yield task, *(f"{each.median():.0f}{spread}" for each, spread in zip(scores, spreads, strict=True))
+    by_agent = [runs[runs.contender == each] for each in names]
+    yield "Seeds", *(str(each.seed.nunique()) for each in by_agent)
+    yield "Time", "", *(_time(each.seconds) for each in by_agent[1:])
+
+
+def demonstrations() -> Rows:
+    yield "Demonstrations", "Steps", "Median", "Each seed"
+    for (contender, steps), runs in data.read("demonstrations").groupby(["contender", "steps"]):
+        yield contender, f"{steps:,}", f"{runs.score.median():.2f}", " / ".join(map("{:.2f}".format, runs.score))
+
+
 def markdown(name: str) -> str:
-    special = {table.__name__: table for table in (cliffwalk, overestimation, masks, *suite.TABLES)}
+    special = {table.__name__: table for table in (cliffwalk, overestimation, masks, offline, demonstrations, *suite.TABLES)}
     if name in speeds.UNITS:
         return data.markdown(speeds.rows(name))
     return data.markdown(special[name]() if name in special else scores(name))

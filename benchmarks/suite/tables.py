@@ -87,12 +87,12 @@ def race() -> Rows:
     contenders = [*sorted(set(runs.contender) - {OURS}), OURS]
     yield "Seconds to solve", *contenders
     for task, own in runs.groupby("task"):
-        each = own.groupby("contender").seconds.agg(lambda seconds: " / ".join(f"{one:.0f}" for one in seconds))
+        each = own.groupby("contender").seconds.agg(lambda seconds: " / ".join(f"{one:.{one < 10:d}f}" for one in seconds))
         yield task, *(each.get(contender, "").replace("inf", "no") for contender in contenders)
 
 
 def spaces() -> Rows:
-    yield "Task", "Random", "Peer", "Its steps", "Its score", "Its time", OURS, "Each seed", "Our time"
+    yield "Task", "Random", "Peer", "Its steps", "Its score", "Its time", "Our steps", OURS, "Each seed", "Our time"
     runs = data.read("spaces")
     for name, task in SPACES.items():
         random, peer, ours = (runs[(runs.task == name) & (runs.contender == each)] for each in ("Random", "Peer", OURS))
@@ -102,7 +102,7 @@ def spaces() -> Rows:
             " / ".join(map(_shown, ours.score)),
             f"{ours.seconds.median():.0f} s",
         )
-        yield name, _shown(random.score.median()), *theirs, *own
+        yield name, _shown(random.score.median()), *theirs, f"{task.steps * task.our_share:,.0f}", *own
 
 
 TABLES = (suite, set_aside, summary, ablation, race, spaces)
