@@ -71,10 +71,10 @@ def summary() -> Rows:
 
 
 def ablation() -> Rows:
-    """Each change's runs are paired with the defaults' runs of the same task and seed."""
+    """Each change's runs are set against the mean of all the defaults' runs of the same task."""
     yield "Change", "Runs", "Change in normalized score", "95% interval", "Time"
-    runs, rng = _runs().set_index(["task", "seed"]), np.random.default_rng(0)
-    ours = runs[runs.contender == OURS]
+    runs, rng = _runs().set_index("task"), np.random.default_rng(0)
+    ours = runs[runs.contender == OURS].groupby("task")[["normalized", "seconds"]].mean()
     for change, own in runs[~runs.contender.isin([OURS, "Random", *PEERS])].groupby("contender"):
         differences = (own.normalized - ours.normalized).dropna().to_numpy()
         low, high = np.percentile(rng.choice(differences, (N_RESAMPLES, len(differences))).mean(axis=1), [2.5, 97.5])
