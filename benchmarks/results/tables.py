@@ -81,7 +81,9 @@ def demonstrations() -> Rows:
 
 
 def markdown(name: str) -> str:
-    special = {table.__name__: table for table in (cliffwalk, overestimation, masks, offline, demonstrations, *suite.TABLES)}
+    special = {
+        table.__name__: table for table in (cliffwalk, overestimation, masks, offline, demonstrations, *suite.TABLES)
+    }
     if name in speeds.UNITS:
         return data.markdown(speeds.rows(name))
     return data.markdown(special[name]() if name in special else scores(name))

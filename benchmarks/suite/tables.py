@@ -87,7 +87,9 @@ def race() -> Rows:
     contenders = [*sorted(set(runs.contender) - {OURS}), OURS]
     yield "Seconds to solve", *contenders
     for task, own in runs.groupby("task"):
-        each = own.groupby("contender").seconds.agg(lambda seconds: " / ".join(f"{one:.{one < 10:d}f}" for one in seconds))
+        each = own.groupby("contender").seconds.agg(
+            lambda seconds: " / ".join(f"{one:.{one < 10:d}f}" for one in seconds)
+        )
         yield task, *(each.get(contender, "").replace("inf", "no") for contender in contenders)
 
 
