@@ -6,6 +6,7 @@ import json
 import zipfile
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -155,3 +156,28 @@ def test_an_actor_critics_net_arch_is_named():
 
 def test_the_docstring_explains_every_argument():
     assert [name for name in inspect.signature(DQNPlus).parameters if f":param {name}:" not in DQNPlus.__doc__] == []
+
+
+def test_a_vector_env_may_keep_anything_in_its_envs_attribute():
+    class Batched(VecEnv):
+        def __init__(self):
+            self.envs = gym.vector.SyncVectorEnv([Counter])
+            super().__init__(1, self.envs.single_observation_space, self.envs.single_action_space)
+
+        def reset(self):
+            return self.envs.reset()[0]
+
+        def step_async(self, actions):
+            self.actions = actions
+
+        def step_wait(self):
+            return *self.envs.step(self.actions)[:3], [{}]
+
+        def get_attr(self, name, indices=None):
+            raise AttributeError(name)
+
+        close = set_attr = env_method = env_is_wrapped = None
+
+    with pytest.warns(UserWarning, match="render_mode"):
+        envs = Batched()
+    assert small_model(envs).learn(24)._n_updates == 2

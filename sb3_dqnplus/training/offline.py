@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.replay.episodes import EpisodeReader
@@ -30,7 +30,9 @@ def no_envs(observation_space: spaces.Space, action_space: spaces.Space, n_envs:
 
 
 def has_no_env(envs: VecEnv | None) -> bool:
-    return envs is None or any(isinstance(env.unwrapped, NoEnv) for env in getattr(envs.unwrapped, "envs", ()))
+    if envs is None:
+        return True
+    return isinstance(base := envs.unwrapped, DummyVecEnv) and isinstance(base.envs[0].unwrapped, NoEnv)
 
 
 def add_episodes(model: DQNPlus, episodes: Any, are_demonstrations: bool) -> None:
