@@ -282,7 +282,7 @@ class ReplayBufferPlus(ReplayBuffer):
         if masks is None and next_masks is None:
             return [False, False]
         self._illegal = self._illegal or self._new_mask_store()
-        shape = count, EnvActions(self.action_space).n_flags
+        shape = count, *self._illegal.slot_shape
         return [False if side is None else np.logical_not(side).reshape(shape) for side in (masks, next_masks)]
 
     def _new_mask_store(self) -> ArrayStore:

@@ -64,7 +64,7 @@ class ArrayStore:
     """Plain arrays, allocated at the first write."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: Any) -> None:
-        self._shape, self._dtype = (capacity, *shape), dtype
+        self.slot_shape, self._shape, self._dtype = shape, (capacity, *shape), dtype
         self._loaded: list[tuple[int, int, np.ndarray]] = []
 
     @cached_property
@@ -84,10 +84,10 @@ class ArrayStore:
         return obs.take(slots, axis=0), next_obs.take(next_slots, axis=0)
 
     def bytes_per_slot(self, n_slots: int) -> float:
-        return plain_bytes(self._shape[1:], self._dtype)
+        return plain_bytes(self.slot_shape, self._dtype)
 
     def state_dict(self, n_slots: int) -> dict[str, Any]:
-        length = BYTES_PER_CHUNK // max(math.prod(self._shape[1:]) * np.dtype(self._dtype).itemsize, 1) + 1
+        length = BYTES_PER_CHUNK // max(math.prod(self.slot_shape) * np.dtype(self._dtype).itemsize, 1) + 1
         starts = range(0, n_slots, length)
         return {
             "chunks": [(side, at, self._arrays[side][:n_slots][at : at + length]) for side in (0, 1) for at in starts]

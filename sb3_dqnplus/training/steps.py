@@ -61,8 +61,8 @@ def store_transition(
     reward = reward if normalizer is None else normalizer.get_original_reward()
     last_masks = next_masks = self._masks
     if last_masks is not None:
-        self._masks = masks.current(self.env)
-        next_masks = masks.after_step(self.env, self._masks, dones, infos)
+        self._masks = masks.current(self.env, self.actor.codec)
+        next_masks = masks.after_step(self.actor.codec, self._masks, dones, infos)
     next_obs = _final_observations(raw_obs, dones, infos, scaler)
     replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)  # A subclass may override SB3's `add`.
     if last_masks is not None:

@@ -55,16 +55,18 @@ def has_masks(envs: VecEnv) -> bool:
         return False
 
 
-def current(envs: VecEnv) -> np.ndarray:
-    return EnvActions(envs.action_space).checked_masks(envs.env_method("action_masks"), (envs.num_envs,), "env")
+def current(envs: VecEnv, actions: EnvActions | None = None) -> np.ndarray:
+    """:param actions: Those of `envs`, if they are at hand."""
+    actions = actions or EnvActions(envs.action_space)
+    return actions.checked_masks(envs.env_method("action_masks"), (envs.num_envs,), "env")
 
 
-def after_step(envs: VecEnv, masks: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+def after_step(actions: EnvActions, masks: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
     """The masks where each step ended. Where an env was reset, its current `masks` belong to the next episode."""
-    masks, codec = masks.copy(), EnvActions(envs.action_space)
+    masks = masks.copy()
     for env in np.flatnonzero(dones):
         if FINAL_MASKS in infos[env]:
-            masks[env] = codec.checked_masks(infos[env][FINAL_MASKS], (), f"env {env} at its time limit")
+            masks[env] = actions.checked_masks(infos[env][FINAL_MASKS], (), f"env {env} at its time limit")
         elif infos[env].get("TimeLimit.truncated"):
             raise ValueError(
                 f"Env {env} hit a time limit, and its last action masks are lost. Use DummyVecEnv or SubprocVecEnv, "
