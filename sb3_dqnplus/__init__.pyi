@@ -13,6 +13,7 @@ from .config import ReplayConfig as ReplayConfig
 from .data import Batch as Batch
 from .data import Steps as Steps
 from .defaults import PLAIN_DQN as PLAIN_DQN
+from .distributed.pool import ActorError as ActorError
 from .dqn_plus import DQNPlus as DQNPlus
 from .learning.learner import Learner as Learner
 from .networks.heads import CategoricalHead as CategoricalHead

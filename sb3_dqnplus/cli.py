@@ -8,7 +8,7 @@ import sys
 def _resume(args: argparse.Namespace) -> None:
     from sb3_dqnplus.zoo.resume import resume
 
-    resume(args.run_dir, args.progress, args.device)
+    resume(args.run_dir, args.progress, args.device, args.actors)
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("run_dir", metavar="RUN_DIR", help="such as logs/dqnplus/CartPole-v1_1")
     resume.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
     resume.add_argument("--device", help="by default, the run's own")
+    resume.add_argument("--actors", type=int, metavar="N", help="by default, the run's own `n_actors`")
     resume.set_defaults(run=_resume)
 
     report = commands.add_parser("report", help="turn runs into an HTML page")

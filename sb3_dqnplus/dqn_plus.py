@@ -53,9 +53,9 @@ from sb3_dqnplus.spaces.actions import EnvActions
 from sb3_dqnplus.spaces.layouts import layout_of, require_same_origin
 from sb3_dqnplus.spaces.observations import Observations
 from sb3_dqnplus.spaces.observed_masks import ObservedMasks
-from sb3_dqnplus.training import loop, offline, steps
+from sb3_dqnplus.training import feed, loop, offline, steps
 from sb3_dqnplus.training.progress import Progress
-from sb3_dqnplus.vec_envs import masks
+from sb3_dqnplus.vec_envs import makers, masks
 from sb3_dqnplus.vec_envs.endings import Stepper
 from sb3_dqnplus.vec_envs.plain import with_plain_observations
 
@@ -93,12 +93,13 @@ class DQNPlus(DQN, _AnySpaces):
     Recurrent replay: Kapturowski et al. (2019), https://openreview.net/forum?id=r1lyTjAqYX
     Demonstrations: Hester et al. (2018), https://arxiv.org/abs/1704.03732
     Conservative Q-learning: Kumar et al. (2020), https://arxiv.org/abs/2006.04779
+    Many actors: Horgan et al. (2018), https://arxiv.org/abs/1803.00933
     Munchausen targets: Vieillard et al. (2020), https://arxiv.org/abs/2007.14430
 
     :param policy: "MlpPolicy" for vectors, "CnnPolicy" for images, "MultiInputPolicy" for observations in parts; the
         same with memory, such as "MlpLstmPolicy"; another of `policy_aliases`; or a class.
-    :param env: An env with `Discrete`, `MultiDiscrete` or `MultiBinary` actions, a vector env of them, or a
-        gymnasium id.
+    :param env: An env with `Discrete`, `MultiDiscrete` or `MultiBinary` actions, a vector env of them; a
+        gymnasium id; or a function that makes an env or a vector env.
     :param learning_rate: A number, or a function of the progress remaining, which falls from 1 to 0. By default
         2e-3, or 5e-4 for an image network, and half of that without `layer_norm`. See also `lr_cooldown`.
     :param buffer_size: How many transitions the replay buffer holds. By default a million, or as many fewer as fit
@@ -182,6 +183,11 @@ class DQNPlus(DQN, _AnySpaces):
         a network of your own.
     :param random_shift: Shift sampled images by up to this many pixels. True is 4.
     :param use_masking: Obey the env's `action_masks()`, or else its observations' `"action_mask"`, if it has either.
+    :param n_actors: Processes that each build their own `env`, which must be an id or a function, and act in it while
+        this one learns. Such a run is not repeatable bit for bit.
+    :param actor_backend: Where they run: "processes" on this machine, or "ray" on the cluster you are connected to.
+    :param actor_options: Ray's options for each of them, such as `{"num_cpus": 2}`.
+    :param actor_timeout: Seconds after which an actor that is stuck in one step or reset is restarted.
     :param checkpoint_dir: A folder for the whole run: its checkpoint, settings, logs, evaluations and best model.
     :param checkpoint_interval: Environment steps between checkpoints. By default, one is written every ten minutes.
     :param auto_resume: Let `learn` continue the run that is in `checkpoint_dir`, up to the total that it is given.
@@ -208,6 +214,8 @@ class DQNPlus(DQN, _AnySpaces):
     _state: State | None = None  # Of a policy's memory of the training envs, before it has seen `_last_obs`.
     _next_state: State | None = None
     _stepper: Stepper | None = None
+    _make_env: Callable[[], Any] | None = None
+    _feed: feed.Feed | None = None  # While actors run.
     _is_learning = False
     _is_collecting = False
     _is_choosing = False  # While a subclass's `predict` is asked for the training envs' actions.
@@ -223,7 +231,7 @@ class DQNPlus(DQN, _AnySpaces):
     def __init__(
         self,
         policy: str | type[DQNPolicy],
-        env: GymEnv | str,
+        env: GymEnv | str | Callable[[], GymEnv],
         learning_rate: float | Schedule | None = None,
         buffer_size: int | None = None,
         learning_starts: int = TrainingConfig.learning_starts,
@@ -283,6 +291,10 @@ class DQNPlus(DQN, _AnySpaces):
         layer_norm: bool | str | None = None,
         random_shift: bool | int = LearnerConfig.random_shift,
         use_masking: bool = TrainingConfig.use_masking,
+        n_actors: int = TrainingConfig.n_actors,
+        actor_backend: str = TrainingConfig.actor_backend,
+        actor_options: dict[str, Any] | None = None,
+        actor_timeout: float = TrainingConfig.actor_timeout,
         checkpoint_dir: str | os.PathLike | None = None,
         checkpoint_interval: int | None = None,
         auto_resume: bool = TrainingConfig.auto_resume,
@@ -293,6 +305,7 @@ class DQNPlus(DQN, _AnySpaces):
     ) -> None:
         settings = {name: value for name, value in locals().items() if name in RULES}
         defaults.require_one_pace(settings)
+        env, self._make_env = makers.built(env, verbose)
         super().__init__(
             policy,
             env,
@@ -381,7 +394,8 @@ class DQNPlus(DQN, _AnySpaces):
         # A pickled actor takes a cut-down copy of the policy.
         # The copy of a model is another run, and the checkpoint is not its own.
         has_run = self._is_copy_of_a_run or bool(self._run and self._run.has_begun)
-        return vars(self) | {"_wired_policy": None, "_stepper": None, "_run": None, "_is_copy_of_a_run": has_run}
+        left_behind = dict.fromkeys(("_wired_policy", "_stepper", "_feed", "_make_env", "_run"))
+        return vars(self) | left_behind | {"_is_copy_of_a_run": has_run}
 
     @property
     def actor(self) -> Actor:  # type: ignore[override]
@@ -591,7 +605,7 @@ class DQNPlus(DQN, _AnySpaces):
             )
         if is_masked := self.use_masking and masks.has_masks(self.env):
             replay.require_masks()
-        replay.require_room_for_sequences()
+        replay.require_room_for_sequences(self.n_actors)
         self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
         self._learns_with_masks, scaler = is_masked or (progress.is_offline and replay.has_logged_masks), self._scaler()
         self._learns_scaled_rewards = scaler is not None and scaler.norm_reward
@@ -710,7 +724,7 @@ class DQNPlus(DQN, _AnySpaces):
         rebuilt = ["_default_schedule", "_device_is_auto", "_layout", "_observed_masks"]
         rebuilt += ["batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
-        of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding"]
+        of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding", "_make_env", "_feed"]
         passing = ["_is_learning", "_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run", "_next_state"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
@@ -719,7 +733,7 @@ class DQNPlus(DQN, _AnySpaces):
     def load(
         cls,
         path: files.Source,
-        env: GymEnv | None = None,
+        env: GymEnv | str | Callable[[], GymEnv] | None = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
@@ -727,13 +741,18 @@ class DQNPlus(DQN, _AnySpaces):
         **kwargs: Any,
     ) -> Self:
         """As in SB3, for models of DQNPlus and of SB3's DQN. `kwargs` mean what they would mean to the constructor."""
+        env, make_env = makers.built(env)
         options: Any = {
             "env": env,
             "device": device,
             "print_system_info": print_system_info,
             "force_reset": force_reset,
         }
-        return models.load(cls, partial(super().load, **options), path, custom_objects, kwargs)
+        model = models.load(cls, partial(super().load, **options), path, custom_objects, kwargs)
+        model._make_env = make_env
+        if make_env is None and "n_actors" not in kwargs:  # With an env that is built already, it learns in that.
+            model.n_actors = 0
+        return model
 
     @classmethod
     def load_to_play(cls, path: files.Source, env: GymEnv | None = None) -> Self:
@@ -761,13 +780,16 @@ class DQNPlus(DQN, _AnySpaces):
         buffers.load(self, path, truncate_last_traj)
 
     @override
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """As in SB3. `env` may also be an id or a function, as for the constructor."""
         self._saved_scaling = normalization.latest(self)
+        env, make_env = makers.built(env, self.verbose)
         env = self._wrap_env(env, self.verbose)
         if self.env is not None and self.seed is not None and offline.has_no_env(self.env):
             env.seed(self.seed)  # As the constructor would have.
         require_same_origin(self.observation_space, env.observation_space)
         super().set_env(env, force_reset)
+        self._make_env = make_env
         normalization.hand_over(self)
 
     def _scaler(self) -> VecNormalize | None:
@@ -786,15 +808,19 @@ class DQNPlus(DQN, _AnySpaces):
     def resume(
         cls,
         path: str | os.PathLike,
-        env: GymEnv | str | None = None,
+        env: GymEnv | str | Callable[[], GymEnv] | None = None,
         callback: MaybeCallback = None,
         progress_bar: bool = False,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
+        *,
+        n_actors: int | None = None,
     ) -> Self:
         """Finish the planned steps of the run whose `checkpoint_dir` was `path`, and return its model.
 
         :param env: Built as the run's own was. A model that `from_spaces` built needs none.
         :param custom_objects: As for `load`.
+        :param n_actors: By default the run's own number, or 0 if `env` is neither an id nor a function.
         """
-        return calls.resume(cls, Path(path), env, device, custom_objects, callback=callback, progress_bar=progress_bar)
+        learn_kwargs = {"callback": callback, "progress_bar": progress_bar}
+        return calls.resume(cls, Path(path), env, device, custom_objects, n_actors, learn_kwargs)

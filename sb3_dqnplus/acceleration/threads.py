@@ -73,7 +73,7 @@ class ThreadBudget:
         :param must_be_steady: Keep one number, for this call and later ones, since rounding depends on it.
         """
         original, must_be_steady = th.get_num_threads(), must_be_steady and self.may_pin
-        n_threads = self._config.n_threads or self.pinned
+        n_threads = self._config.n_threads or (self.pinned if must_be_steady else None)
         if n_threads is None and self._config.uses("threads") and not _user_has_chosen():
             n_threads = 1 if is_small else min(original, machine.usable_cores())
             self._last_look = _look()

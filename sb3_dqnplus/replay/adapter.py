@@ -97,10 +97,11 @@ class Replay:
                 "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
             )
 
-    def require_room_for_sequences(self) -> None:
+    def require_room_for_sequences(self, n_actors: int) -> None:
         """A sequence whose start has been overwritten cannot be learned from."""
         config, buffer = self._config, self.buffer
-        if config.sequence_length and buffer.buffer_size < (least := 2 * (config.burn_in + config.sequence_length)):
+        least = 2 * (config.burn_in + config.sequence_length) * max(n_actors, 1) if config.sequence_length else 0
+        if buffer.buffer_size < least:
             raise ValueError(
                 f"`buffer_size` must be at least {least * buffer.n_envs}, not {buffer.capacity}, to hold two sequences "
                 "of `burn_in + sequence_length` steps for each env."

@@ -32,7 +32,7 @@ CPU = th.device("cpu")
 COLUMNS = ("actions", "rewards", "dones", "timeouts", "off_policy")
 # These are in the state dict, or are made anew from it.
 CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
-CONTENTS |= {"_largest_rewards", "_sequences"}
+CONTENTS |= {"_largest_rewards", "_sequences", "default_streams"}
 
 
 def _setting(name: str) -> Any:
@@ -56,6 +56,7 @@ class ReplayBufferPlus(ReplayBuffer):
     # The exponent of the importance weights, once something has moved it from `per_beta`.
     beta: float | None = None
     clips_freaks = False  # As its model's `auto_scale` says.
+    default_streams: Sequence[Hashable] | None = None  # Whose steps `add` is given, while a model has many actors.
     may_shrink = False  # If no one chose its size.
     logged: ReplayBufferPlus | None = None  # Its model's logged episodes, which are saved with it.
     demonstrations = np.zeros(0, bool)  # For each slot of such a buffer, whether its action is to be imitated.
@@ -218,7 +219,7 @@ class ReplayBufferPlus(ReplayBuffer):
         Streams are independent: each goes at its own pace. An n-step return follows one stream, for as long as each
         step starts from the observation that the one before ended on.
         """
-        streams = range(self.n_envs) if streams is None else streams
+        streams = (self.default_streams or range(self.n_envs)) if streams is None else streams
         if not 0 < (count := len(streams)) <= self.capacity:
             raise ValueError(f"A buffer of {self.capacity} transitions cannot take {count} at once.")
         # Everything is checked before anything is written, so a refused step leaves the buffer as it was.

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import set_random_seed, update_learning_rate
 
@@ -14,7 +13,7 @@ from sb3_dqnplus.acceleration.network import is_small
 from sb3_dqnplus.runs import callbacks, checkpoints, evaluations
 from sb3_dqnplus.runs.folder import CHECKPOINT, RunFolder
 from sb3_dqnplus.runs.run import Run
-from sb3_dqnplus.training import loop, offline
+from sb3_dqnplus.training import feed, loop, offline
 from sb3_dqnplus.vec_envs.no_env import NoEnv
 
 if TYPE_CHECKING:
@@ -33,6 +32,8 @@ def learn(
 ) -> None:
     """Callbacks read its locals, so they have SB3's names."""
     with ExitStack() as stack:
+        if has_actors := bool(self.n_actors) and not is_offline:
+            feed.require_possible(self)
         if run := self._current_run():
             stack.enter_context(run.folder.locked())
             if not (plan := run.resumer.plan(total_timesteps, reset_num_timesteps, callback)):
@@ -45,7 +46,7 @@ def learn(
             total_timesteps, reset_num_timesteps = plan
         uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
         is_small_network = is_small(self.policy.q_net, self.batch_size)
-        stack.enter_context(self._threads.applied(is_small_network, uses_numpy, must_be_steady=run is not None))
+        stack.enter_context(self._threads.applied(is_small_network, uses_numpy, run is not None and not has_actors))
         if self._owes_seeding:
             _seed_loaded_model(self)
         self._progress.begin(is_offline, self.num_timesteps)
@@ -60,6 +61,8 @@ def learn(
             stack.enter_context(run.attached({"log_interval": log_interval, "tb_log_name": tb_log_name}))
         for each in callbacks.evaluators(callback):
             stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
+        if has_actors:
+            stack.enter_context(feed.running(self, lambda: run and run.interrupts.pending))
         callback.on_training_start(locals(), globals())
         with _cooling_down(self):
             (offline if is_offline else loop).run(self, total_timesteps, callback, log_interval, run)
@@ -87,14 +90,22 @@ def _seed_loaded_model(model: DQNPlus) -> None:
         set_random_seed(model.seed, using_cuda=model.device.type == "cuda")
 
 
-def resume[T: DQNPlus](cls: type[T], path: Path, env: Any, device: Any, custom_objects: Any, **learn_kwargs: Any) -> T:
+def resume[T: DQNPlus](
+    cls: type[T],
+    path: Path,
+    env: Any,
+    device: Any,
+    custom_objects: Any,
+    n_actors: int | None,
+    learn_kwargs: dict[str, Any],
+) -> T:
     """Load the checkpoint at `path`, and finish the call that wrote it."""
     folder = RunFolder(path.parent if path.name == CHECKPOINT else path)
     if not folder.checkpoint.is_file():
         raise FileNotFoundError(f"There is no {CHECKPOINT} in {folder.path}. A run with `checkpoint_dir` writes one.")
     with folder.locked():
-        env = None if env is None else maybe_make_env(env, 0)
         model = cls.load(folder.checkpoint, env, device, custom_objects, force_reset=False)
+        model.n_actors = model.n_actors if n_actors is None else n_actors
         if env is None:
             if (checkpoints.read(folder)["settings"] or {}).get("given", {}).get("env") != NoEnv.__name__:
                 raise ValueError(f"The run in {folder.path} has an env, so `resume` needs `env`.")

@@ -156,7 +156,7 @@ class Run:
                 "calls": tuple(self.resumer.calls),
                 "learn_kwargs": self._learn_kwargs,
                 "settings": {"given": self.resumer.given, "latest": self.resumer.latest},
-                "envs": self.env_keeper().capture() if has_envs else uncaptured("An env had failed"),
+                "envs": self._capture_envs(has_envs),
                 "callbacks": states,
                 "evaluations": self.evaluations.capture(is_evaluating),
                 "logs": self.logs.capture(model.logger),
@@ -171,3 +171,8 @@ class Run:
                     pickles.dump(normalizer, file)
             return True
         return False
+
+    def _capture_envs(self, are_whole: bool) -> dict[str, Any]:
+        if self._model._feed:
+            return uncaptured("The envs were those of actors")
+        return self.env_keeper().capture() if are_whole else uncaptured("An env had failed")

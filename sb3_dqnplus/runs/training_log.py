@@ -8,14 +8,12 @@ from typing import Any, override
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
 
 from sb3_dqnplus.runs import folder as names
 from sb3_dqnplus.runs.callbacks import evaluators
 from sb3_dqnplus.runs.step_table import StepTable
 from sb3_dqnplus.spaces.observations import join, split, split_space
-from sb3_dqnplus.vec_envs import visits
+from sb3_dqnplus.vec_envs.monitors import is_monitored
 
 MEANS = ("loss", "mean_q", "td_error")
 COLUMNS = ("steps", "seconds", *MEANS, "epsilon", "beta", "predicted", "obtained")
@@ -87,10 +85,8 @@ class TrainingLog(BaseCallback):
         self._interval = min(max(self.locals["total_timesteps"] // N_ROWS, SHORTEST_INTERVAL), LONGEST_INTERVAL)
         self._last_step, self._n_updates, self._next_write = self._step, model._n_updates, 0.0
         self._sums, self._count = [0.0] * len(MEANS), 0
-        is_monitored = is_vecenv_wrapped(envs, VecMonitor) or (
-            visits.can_visit(envs) and all(envs.env_is_wrapped(Monitor))
-        )
-        self._scores = None if is_monitored else np.zeros(envs.num_envs)
+        # Actors always monitor their envs.
+        self._scores = None if model._feed or is_monitored(envs) else np.zeros(envs.num_envs)
 
     @override
     def _on_step(self) -> bool:

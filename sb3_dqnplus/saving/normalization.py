@@ -21,6 +21,13 @@ def scaling_of(normalizer: VecNormalize) -> Scaling:
     return {name: value for name, value in vars(normalizer).items() if name in (*STATISTICS, *SETTINGS)}
 
 
+def scaler_of(scaling: Scaling) -> VecNormalize:
+    """It has no env, and can only scale."""
+    scaler = object.__new__(VecNormalize)
+    vars(scaler).update(scaling)
+    return scaler
+
+
 def is_finite(normalizer: VecNormalize) -> bool:
     moments = [each for name in STATISTICS for each in split(vars(normalizer).get(name, {})).values()]
     return all(np.isfinite(each.mean).all() and np.isfinite(each.var).all() for each in moments)
@@ -43,9 +50,7 @@ def own_scaler(model: DQNPlus) -> VecNormalize | None:
     """The saved statistics, if the model has an env that does not apply any. They no longer move."""
     if not model._saved_scaling or model.env is None or is_in_env(model):
         return None
-    scaler = object.__new__(VecNormalize)
-    vars(scaler).update(model._saved_scaling)
-    return scaler
+    return scaler_of(model._saved_scaling)
 
 
 def hand_over(model: DQNPlus) -> None:

@@ -1,4 +1,4 @@
-"""The loop of one process. It calls SB3's hooks in SB3's order, and can stop at any step and carry on exactly."""
+"""The online loop. It calls SB3's hooks in SB3's order, and can stop at any step and carry on exactly."""
 
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -87,7 +87,7 @@ def collect_rollouts(
     self.policy.set_training_mode(False)
     progress, continue_training = self._progress, True
     num_collected_steps, num_collected_episodes = progress.rollout_steps // env.num_envs, progress.rollout_episodes
-    stepper, with_masks = self._stepper, self._masks is not None
+    feed, stepper, with_masks = self._feed, self._stepper, self._masks is not None
     if stepper is None or stepper.envs is not env or stepper.with_masks != with_masks:
         stepper = self._stepper = Stepper(env, with_masks)
 
@@ -98,10 +98,18 @@ def collect_rollouts(
         progress.count_rows_added_by_hand(self._replay.n_added)
         self._is_collecting = True
         while continue_training and should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
-            running = None
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            running = Failure.ENV
-            new_obs, rewards, dones, infos = stepper.step(actions)
+            if feed is None:
+                running = None
+                actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+                running = Failure.ENV
+                new_obs, rewards, dones, infos = stepper.step(actions)
+            else:
+                running = Failure.ENV
+                if not (step := feed.take()):
+                    continue_training = False
+                    break
+                new_obs, _, _, actions, rewards, dones, infos = step
+                buffer_actions, actor_index = actions, feed.actor_index
             running = None
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
@@ -133,6 +141,8 @@ def collect_rollouts(
         self._is_collecting, running = False, Failure.CALLBACK
         if raised:
             raise raised
+        if feed:
+            feed.record()
         if continue_training:
             callback.on_rollout_end()
     except BaseException:

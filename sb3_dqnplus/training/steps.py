@@ -61,7 +61,7 @@ def store_transition(
     reward = reward if normalizer is None else normalizer.get_original_reward()
     last_masks = next_masks = self._masks
     if last_masks is not None:
-        self._masks = masks.current(self.env, self.actor.codec)
+        self._masks = self._feed.new_masks if self._feed else masks.current(self.env, self.actor.codec)
         next_masks = masks.after_step(self.actor.codec, self._masks, dones, infos)
     next_obs = _final_observations(raw_obs, dones, infos, scaler)
     replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)  # A subclass may override SB3's `add`.

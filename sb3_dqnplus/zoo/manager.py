@@ -6,7 +6,9 @@ import shlex
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, redirect_stdout, suppress
+from copy import copy
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -23,6 +25,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus import arguments
 from sb3_dqnplus.config import NetworkConfig, clean
+from sb3_dqnplus.distributed.cluster import join_named_cluster
 from sb3_dqnplus.formats import files as saved_files
 from sb3_dqnplus.networks.policies import suits_nature_cnn
 from sb3_dqnplus.runs.evaluations import lending
@@ -91,8 +94,8 @@ class Manager(ExperimentManager):
             hyperparams["learning_rate"] = float(hyperparams["learning_rate"])
 
         self._saved_config = saved
-        if self.optimize_hyperparameters:  # Trials would fight over one folder.
-            hyperparams.update(checkpoint_dir=None, checkpoint_interval=None, auto_resume=False)
+        if self.optimize_hyperparameters:  # Trials would fight over one folder, and must be repeatable.
+            hyperparams.update(checkpoint_dir=None, checkpoint_interval=None, auto_resume=False, n_actors=0)
         elif folder := clean("checkpoint_dir", hyperparams.get("checkpoint_dir")):
             saved["checkpoint_dir"] = os.path.abspath(folder)
         elif "checkpoint_dir" not in hyperparams or self._keeps_checkpoint:
@@ -180,6 +183,9 @@ class Manager(ExperimentManager):
         results: Any = super().setup_experiment()
         if results:
             vars(results[0])["_zoo_run_id"] = self.args.run_id
+            results[0]._make_env = self.env_maker()
+            if results[0].actor_backend == "ray":
+                join_named_cluster()
             # Runs that share a machine must follow its load, which matters more than resuming bit for bit.
             results[0]._threads.may_pin = self._keeps_checkpoint
         return results
@@ -218,6 +224,12 @@ class Manager(ExperimentManager):
         self._has_images = bool(image_keys(envs.observation_space))
         # Evaluation passes no masks to `predict`. SB3 wants the training envs wrapped alike.
         return carrying_masks(envs, self._use_masking)
+
+    def env_maker(self) -> Callable[[], VecEnv]:
+        """Builds the training envs, here or for an actor."""
+        builder = copy(self)
+        builder.callbacks, builder.verbose = [], 0
+        return partial(builder.create_envs, self.n_envs)
 
     @override
     def hyperparameters_optimization(self) -> None:

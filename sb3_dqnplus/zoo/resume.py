@@ -4,12 +4,13 @@ import argparse
 import inspect
 import os
 from collections import OrderedDict
-from contextlib import closing
 from typing import Any, override
 
 import torch as th
 
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.config import clean
+from sb3_dqnplus.distributed.cluster import join_named_cluster
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.zoo import ALGO
 from sb3_dqnplus.zoo.manager import ExperimentManager, Manager
@@ -33,7 +34,9 @@ class ResumingManager(Manager):
         return self._config | {"learning_rate": 0.0}, OrderedDict(self._config)
 
 
-def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | None = None) -> None:
+def resume(
+    folder: str | os.PathLike, progress_bar: bool = False, device: str | None = None, n_actors: int | None = None
+) -> None:
     run = ZooRun(folder)
     if run.args["algo"] != ALGO:
         raise ValueError(f"{folder} is a run of {run.args['algo']}, not of {ALGO}.")
@@ -55,10 +58,18 @@ def resume(folder: str | os.PathLike, progress_bar: bool = False, device: str | 
     )
     manager.monitor_kwargs = manager.monitor_kwargs | {"override_existing": False}
     manager.create_callbacks()
-    with closing(manager.create_envs(manager.n_envs)) as envs:
-        try:
-            model = DQNPlus.resume(run.checkpoint.parent, envs, manager.callbacks, device=device or manager.device)
-        except KeyboardInterrupt:
-            manager.print_next_command("resume")
-            raise
+    if clean("actor_backend", run.config.get("actor_backend", "processes")) == "ray" and n_actors != 0:
+        join_named_cluster()
+    try:
+        model = DQNPlus.resume(
+            run.checkpoint.parent,
+            manager.env_maker(),
+            manager.callbacks,
+            device=device or manager.device,
+            n_actors=n_actors,
+        )
+    except KeyboardInterrupt:
+        manager.print_next_command("resume")
+        raise
+    model.env.close()
     manager.save_trained_model(model)

@@ -1,0 +1,159 @@
+"""Keeps actors supplied with orders, takes their deliveries in turn, and restarts those that fail."""
+
+import pickle
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from sb3_dqnplus.distributed.hosts import Host
+from sb3_dqnplus.distributed.worker import Delivery, Order
+
+# One to work on and one to follow it. This bounds the queues, and is what makes actors wait for a slower learner.
+ORDERS_IN_FLIGHT = 2
+MOST_FAILURES = 5
+SECONDS_TO_CLOSE = 10.0
+
+
+class ActorError(RuntimeError):
+    """An actor has kept failing. The message ends with its own traceback."""
+
+
+class _Request(NamedTuple):
+    name: str
+    future: Future[bytes]
+    stamp: int = 0
+
+
+@dataclass
+class Seat:
+    """One actor, through all its lives."""
+
+    index: int
+    host: Host
+    requests: deque[_Request] = field(default_factory=deque)
+    since: float = 0.0  # When its oldest request came to be that.
+    n_failures: int = 0  # Since it last did well.
+    has: dict[str, Any] = field(default_factory=dict)  # What this life has been sent.
+
+    def submit(self, name: str, *arguments: Any) -> Future[bytes]:
+        return self.host.submit(cloudpickle.dumps((name, arguments)), may_repeat=name in ("ping", "start"))
+
+
+class Pool:
+    """:param briefing: Gives the arguments for a new life's `Worker.start`, but for the calls so far.
+    :param next_order: Gives the order that an actor should get now, and a stamp to return with its delivery.
+    :param timeout: The seconds after which an actor that has not answered counts as hung.
+    """
+
+    def __init__(
+        self, briefing: Callable[[], tuple], next_order: Callable[[], tuple[Order, int]], timeout: float
+    ) -> None:
+        self._briefing, self._next_order, self._timeout = briefing, next_order, timeout
+        self._seats = deque[Seat]()
+        self._calls: dict[Any, tuple] = {}
+        self.n_restarts = 0
+
+    def add(self, host: Host) -> None:
+        self._seats.append(seat := Seat(len(self._seats), host))
+        self._begin_life(seat)
+
+    def _begin_life(self, seat: Seat) -> None:
+        seat.requests, seat.has = deque([_Request("ping", seat.submit("ping"))]), {}
+        seat.requests.append(_Request("start", seat.submit("start", *self._briefing(), list(self._calls.values()))))
+
+    def receive(self, seconds: float) -> tuple[Seat, Delivery, int] | None:
+        """The next delivery and its stamp, or None if there is none yet. It waits for `seconds` at most."""
+        wait([seat.requests[0].future for seat in self._seats], seconds, FIRST_COMPLETED)
+        for _ in range(len(self._seats)):
+            self._seats.rotate(-1)
+            seat = self._seats[-1]
+            name, future, stamp = seat.requests[0]
+            if not future.done():
+                # A cluster may take any time to find room.
+                if name != "ping" and time.monotonic() - seat.since > self._timeout:
+                    self._restart(seat, f"It gave no answer within the `actor_timeout` of {self._timeout:g} s.", True)
+                continue
+            delivery, failure = _outcome(future)
+            if failure:
+                self._restart(seat, failure)
+                continue
+            seat.requests.popleft()
+            seat.since = time.monotonic()
+            if delivery:
+                while len(seat.requests) < ORDERS_IN_FLIGHT:
+                    self._order(seat)
+                return seat, delivery, stamp
+        return None
+
+    def _order(self, seat: Seat) -> None:
+        order, stamp = self._next_order()
+        parts = {"actor": order.actor, "weights": order.weights}
+        known = {name: None for name, part in parts.items() if seat.has.get(name) is part}
+        seat.requests.append(_Request("collect", seat.submit("collect", order._replace(**known)), stamp))  # type: ignore[arg-type]
+        seat.has = parts
+
+    def _restart(self, seat: Seat, failure: str, is_hung: bool = False) -> None:
+        seat.n_failures += 1
+        if seat.n_failures >= MOST_FAILURES:
+            raise ActorError(
+                f"Actor {seat.index} has failed {seat.n_failures} times in a row. The last time:\n{failure}"
+            )
+        print(f"Restarting actor {seat.index}. {failure.strip().splitlines()[-1]}", file=sys.stderr)
+        self.n_restarts += 1
+        seat.host.restart(is_hung)
+        self._begin_life(seat)
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of every actor's vector env, and return the first answer.
+
+        A restarted actor gets the latest call for each name and choice of envs, unless that only read an attribute.
+        """
+        call = method, args, kwargs
+        while True:
+            futures = [seat.submit("call", *call) for seat in self._seats]
+            if answer := self._first_answer(futures):
+                break
+            for seat in self._seats:
+                self._restart(seat, _failure_of(seat, method), is_hung=not seat.requests[-1].future.done())
+        result, error = answer
+        if error:
+            raise error
+        if method != "get_attr":
+            self._calls.pop(key := (method, args[0], repr(kwargs.get("indices"))), None)
+            self._calls[key] = call
+        return result
+
+    def _first_answer(self, futures: list[Future[bytes]]) -> Any:
+        try:
+            return next(filter(None, (_outcome(each)[0] for each in as_completed(futures, self._timeout))), None)
+        except TimeoutError:
+            return None
+
+    def close(self, is_patient: bool) -> None:
+        """:param is_patient: Whether the envs get some seconds to close, before their processes are killed."""
+        try:
+            if is_patient:
+                wait(
+                    [seat.submit("close") for seat in self._seats if seat.requests[0].name != "ping"], SECONDS_TO_CLOSE
+                )
+        finally:
+            for seat in self._seats:
+                seat.host.kill()
+
+
+def _outcome(future: Future[bytes]) -> tuple[Any, str | None]:
+    """Its result, or else what went wrong."""
+    if error := future.exception():
+        return None, f"It was lost: {' '.join(str(error).split())}"
+    return pickle.loads(future.result())
+
+
+def _failure_of(seat: Seat, method: str) -> str:
+    failures = (_outcome(request.future)[1] for request in seat.requests if request.future.done())
+    return next(filter(None, failures), f"It did not answer a callback's `{method}`.")
