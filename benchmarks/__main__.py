@@ -3,11 +3,11 @@
 import argparse
 from collections import defaultdict
 
-from benchmarks import gpu, learning, memory, parts, spaces
+from benchmarks import actors, gpu, learning, memory, parts, spaces
 from benchmarks.harness import Benchmark, in_new_process
 from benchmarks.results import speeds
 
-ON_CPU = learning.BENCHMARKS | parts.BENCHMARKS | memory.BENCHMARKS | spaces.BENCHMARKS
+ON_CPU = learning.BENCHMARKS | parts.BENCHMARKS | memory.BENCHMARKS | spaces.BENCHMARKS | actors.BENCHMARKS
 BENCHMARKS = ON_CPU | gpu.BENCHMARKS
 
 

@@ -13,25 +13,30 @@ SB3 = "stable_baselines3"
 
 
 def steps_per_second(library: str, workload: str, warm_up: float = 1.0, **kwargs: Any) -> float:
+    return pace(make_model(library, workload, learning_starts=500, **kwargs), warm_up)
+
+
+def pace(model: Any, warm_up: float, seconds: float = SECONDS, clock: Any = time.perf_counter) -> float:
+    """Steps for each second of `clock`, from `warm_up` seconds after the first update."""
     from stable_baselines3.common.callbacks import BaseCallback
 
     class Stopwatch(BaseCallback):
         """Notes the time and step between rollouts, from the first update on."""
 
         def _init_callback(self) -> None:
-            self.marks: list[tuple[float, int]] = []
+            self.marks: list[tuple[float, float, int]] = []
 
         def _on_rollout_start(self) -> None:
             if self.model._n_updates:
-                self.marks.append((time.perf_counter(), self.model.num_timesteps))
+                self.marks.append((time.perf_counter(), clock(), self.model.num_timesteps))
 
         def _on_step(self) -> bool:
-            return not self.marks or self.marks[-1][0] - self.marks[0][0] < warm_up + SECONDS
+            return not self.marks or self.marks[-1][0] - self.marks[0][0] < warm_up + seconds
 
     stopwatch = Stopwatch()
-    make_model(library, workload, learning_starts=500, **kwargs).learn(10**9, stopwatch)
-    start, first_step = next(mark for mark in stopwatch.marks if mark[0] >= stopwatch.marks[0][0] + warm_up)
-    end, last_step = stopwatch.marks[-1]
+    model.learn(10**9, stopwatch)
+    _, start, first_step = next(mark for mark in stopwatch.marks if mark[0] >= stopwatch.marks[0][0] + warm_up)
+    _, end, last_step = stopwatch.marks[-1]
     return (last_step - first_step) / (end - start)
 
 

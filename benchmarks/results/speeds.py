@@ -13,7 +13,8 @@ FILE = data.DATA / "performance.csv"
 KEY = ["table", "row", "contender"]
 SPEED = "Steps a second"
 UNITS = dict.fromkeys(("training", "rainbow", "sharing", "tricks", "vector_envs", "gpu", "gpu_tricks"), SPEED) | {
-    "spaces_speed": SPEED,
+    **dict.fromkeys(("spaces_speed", "slow_simulator", "atari_cores"), SPEED),
+    "intake": "Transitions for each second of the learner's processor time",
     "growth": "Cost",
     "command": "Seconds",
     "checkpoint": "Seconds",
@@ -57,7 +58,7 @@ def _cells(table: str, figures: pd.DataFrame) -> Iterator[list[str]]:
             cells[contender] = f"{middle:,.0f}" if middle >= 100 else f"{middle:.3g}"
             if len(values) > 1:
                 cells[contender] += f" ±{(max(values) - min(values)) / 2 / middle:.0%}"
-            if baseline:
+            if baseline and table != "intake":
                 ratio = middle / baseline if UNITS[table] == SPEED else baseline / middle
                 cells[contender] += f" ({ratio:.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}x)"
             baseline = baseline or middle

@@ -6,8 +6,6 @@ from typing import Any
 
 from sb3_dqnplus.distributed.worker import Worker
 
-N_RETRIES = 3
-
 
 def _imported_ray() -> Any:
     try:
@@ -45,7 +43,7 @@ class RayHost:
         self._worker = self._ray.remote(Worker).options(**options).remote()
 
     def submit(self, request: bytes, may_repeat: bool) -> Future[bytes]:
-        return self._worker.handle.options(max_task_retries=N_RETRIES * may_repeat).remote(request).future()
+        return self._worker.handle.options(max_task_retries=-1 if may_repeat else 0).remote(request).future()
 
     def restart(self, is_hung: bool) -> None:
         if is_hung:

@@ -41,8 +41,12 @@ class Seat:
     n_failures: int = 0  # Since it last did well.
     has: dict[str, Any] = field(default_factory=dict)  # What this life has been sent.
 
+    @property
+    def is_up(self) -> bool:
+        return self.requests[0].name != "ping"
+
     def submit(self, name: str, *arguments: Any) -> Future[bytes]:
-        return self.host.submit(cloudpickle.dumps((name, arguments)), may_repeat=name in ("ping", "start"))
+        return self.host.submit(cloudpickle.dumps((name, arguments)), may_repeat=name == "ping")
 
 
 class Pool:
@@ -65,31 +69,34 @@ class Pool:
 
     def _begin_life(self, seat: Seat) -> None:
         seat.requests, seat.has = deque([_Request("ping", seat.submit("ping"))]), {}
-        seat.requests.append(_Request("start", seat.submit("start", *self._briefing(), list(self._calls.values()))))
 
     def receive(self, seconds: float) -> tuple[Seat, Delivery, int] | None:
         """The next delivery and its stamp, or None if there is none yet. It waits for `seconds` at most."""
         wait([seat.requests[0].future for seat in self._seats], seconds, FIRST_COMPLETED)
         for _ in range(len(self._seats)):
             self._seats.rotate(-1)
-            seat = self._seats[-1]
-            name, future, stamp = seat.requests[0]
-            if not future.done():
-                # A cluster may take any time to find room.
-                if name != "ping" and time.monotonic() - seat.since > self._timeout:
-                    self._restart(seat, f"It gave no answer within the `actor_timeout` of {self._timeout:g} s.", True)
-                continue
-            delivery, failure = _outcome(future)
-            if failure:
-                self._restart(seat, failure)
-                continue
-            seat.requests.popleft()
-            seat.since = time.monotonic()
-            if delivery:
-                while len(seat.requests) < ORDERS_IN_FLIGHT:
-                    self._order(seat)
-                return seat, delivery, stamp
+            if received := self._look_at(seat := self._seats[-1]):
+                return seat, *received
         return None
+
+    def _look_at(self, seat: Seat) -> tuple[Delivery, int] | None:
+        name, future, stamp = seat.requests[0]
+        if not future.done():
+            if seat.is_up and time.monotonic() - seat.since > self._timeout:  # A cluster may take long to find room.
+                self._restart(seat, f"It gave no answer within the `actor_timeout` of {self._timeout:g} s.", True)
+            return None
+        delivery, failure = _outcome(future)
+        if failure:
+            self._restart(seat, failure)
+            return None
+        seat.requests.popleft()
+        seat.since = time.monotonic()
+        if name == "ping":
+            seat.requests.append(_Request("start", seat.submit("start", *self._briefing(), [*self._calls.values()])))
+            return None
+        while len(seat.requests) < ORDERS_IN_FLIGHT:
+            self._order(seat)
+        return delivery, stamp
 
     def _order(self, seat: Seat) -> None:
         order, stamp = self._next_order()
@@ -116,10 +123,10 @@ class Pool:
         """
         call = method, args, kwargs
         while True:
-            futures = [seat.submit("call", *call) for seat in self._seats]
-            if answer := self._first_answer(futures):
+            seats = self._those_up()
+            if answer := self._first_answer([seat.submit("call", *call) for seat in seats]):
                 break
-            for seat in self._seats:
+            for seat in seats:
                 self._restart(seat, _failure_of(seat, method), is_hung=not seat.requests[-1].future.done())
         result, error = answer
         if error:
@@ -128,6 +135,13 @@ class Pool:
             self._calls.pop(key := (method, args[0], repr(kwargs.get("indices"))), None)
             self._calls[key] = call
         return result
+
+    def _those_up(self) -> list[Seat]:
+        while not (seats := [seat for seat in self._seats if seat.is_up]):
+            wait([seat.requests[0].future for seat in self._seats], return_when=FIRST_COMPLETED)
+            for seat in self._seats:
+                self._look_at(seat)
+        return seats
 
     def _first_answer(self, futures: list[Future[bytes]]) -> Any:
         try:
@@ -139,9 +153,7 @@ class Pool:
         """:param is_patient: Whether the envs get some seconds to close, before their processes are killed."""
         try:
             if is_patient:
-                wait(
-                    [seat.submit("close") for seat in self._seats if seat.requests[0].name != "ping"], SECONDS_TO_CLOSE
-                )
+                wait([seat.submit("close") for seat in self._seats if seat.is_up], SECONDS_TO_CLOSE)
         finally:
             for seat in self._seats:
                 seat.host.kill()

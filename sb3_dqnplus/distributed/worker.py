@@ -116,8 +116,9 @@ class Worker:
 
     def call(self, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Exception | None]:
         """A method of the vector env. An exception is its caller's to handle, and no failure of the actor."""
+        function = getattr(self._envs, method)
         try:
-            result = getattr(self._envs, method)(*args, **kwargs)
+            result = function(*args, **kwargs)
             cloudpickle.dumps(result)
         except Exception as error:
             error.add_note(f"In the actor of process {os.getpid()}:\n{traceback.format_exc()}")

@@ -10,7 +10,6 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
@@ -18,6 +17,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
+from benchmarks.actor_kills import actor_processes
 from benchmarks.simulators import Ledger, n_false_transitions
 from sb3_dqnplus import ActorError, DQNPlus, Exploration, read_run
 from sb3_dqnplus.distributed import pool
@@ -26,12 +26,6 @@ from tests.toys import NESTED, Counter, Game, Noise, Panel, Rota, everything, fl
 
 def with_actors(env, *args, n_actors=2, **kwargs):
     return small_model(env, *args, n_actors=n_actors, **{"buffer_size": 5000} | kwargs)
-
-
-def actor_processes():
-    """They lead sessions of their own."""
-    children = psutil.Process().children(recursive=True)
-    return [each for each in children if each.status() != psutil.STATUS_ZOMBIE and os.getsid(each.pid) == each.pid]
 
 
 def noting(name, values):
@@ -46,7 +40,7 @@ def test_returns_follow_each_actors_own_envs_at_the_pace_of_one_process(n_envs):
     assert model.replay_buffer.n_stored == 900 == len(sources) * n_envs
     assert n_false_transitions(model.replay_buffer) == 0
     batch = everything(model.replay_buffer)
-    assert (batch.next_observations - batch.observations)[:, 1].mean() > 2.5
+    assert (batch.next_observations - batch.observations)[:, 0].mean() > 2.5
     assert model._n_updates == with_actors(make, n_actors=0).learn(900)._n_updates
     assert not actor_processes()
 
@@ -107,7 +101,7 @@ def test_stored_states_are_those_of_the_actor_that_took_the_step():
     assert len(states) > 40
     for slot, stored in states.items():
         state = None
-        for earlier in np.flatnonzero(observations[:slot, 0] == observations[slot, 0]):
+        for earlier in np.flatnonzero(observations[:slot, 2] == observations[slot, 2]):
             _, state = model.predict(observations[earlier], state)
         np.testing.assert_allclose(stored, model.actor.core.packed(state, None, 1)[0], atol=1e-5)
 

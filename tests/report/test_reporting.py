@@ -82,10 +82,13 @@ def test_a_folder_without_a_run_is_named(folder, message, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_notebook_trains_and_shows_the_page(tmp_path):
+def test_a_notebook_trains_with_actors_and_shows_the_page(tmp_path):
     code = """
+import gymnasium as gym
 from sb3_dqnplus import DQNPlus, make_report
-DQNPlus("MlpPolicy", "CartPole-v1", checkpoint_dir="run", auto_resume=True).learn(100)
+class Mine(gym.Wrapper): pass
+gym.register("Mine-v0", lambda: Mine(gym.make("CartPole-v1").unwrapped))
+DQNPlus("MlpPolicy", lambda: gym.make("Mine-v0"), n_actors=1, checkpoint_dir="run", auto_resume=True).learn(100)
 make_report("run")
 """
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
