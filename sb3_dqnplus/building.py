@@ -21,6 +21,7 @@ from sb3_dqnplus.vec_envs import masks
 
 # The network of a policy that is not ours.
 SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False, "auto_scale": False}
+SB3_NETWORK |= {"predict_rewards": False, "recall_actions": False}
 
 
 def completed(given: dict[str, Any]) -> Settings:
@@ -35,13 +36,14 @@ def completed(given: dict[str, Any]) -> Settings:
     for name in ("checkpoint_interval", "auto_resume"):
         if settings[name] and not settings["checkpoint_dir"]:
             raise ValueError(f"`{name}={given[name]}` needs a `checkpoint_dir`.")
-    require_memory_for(settings["sequence_length"], given["policy_class"])
+    for name in ("sequence_length", "recall_actions"):
+        require_memory_for(name, settings[name], given["policy_class"])
     return Settings.of_clean(settings)
 
 
-def require_memory_for(sequence_length: Any, policy_class: type) -> None:
-    if clean("sequence_length", sequence_length) and not issubclass(policy_class, MlpLstmPolicy):
-        raise ValueError("`sequence_length` needs a policy with memory, such as 'MlpLstmPolicy'.")
+def require_memory_for(name: str, value: Any, policy_class: type) -> None:
+    if clean(name, value) and not issubclass(policy_class, MlpLstmPolicy):
+        raise ValueError(f"`{name}` needs a policy with memory, such as 'MlpLstmPolicy'.")
 
 
 def _widest_returns(gamma: float, reward_clip: float | None) -> tuple[float, float]:
@@ -108,7 +110,7 @@ def _require_design(policy: DQNPlusPolicy, config: NetworkConfig, given: dict[st
     wanted = policy.design
     built = getattr(policy.q_net, "design", NetworkConfig(dueling=wanted.dueling))
     for name in SB3_NETWORK:
-        if given[name] is None and name in ("layer_norm", "auto_scale"):  # A mere default gives way.
+        if given[name] is None and name not in ("dueling", "head", "noisy"):  # A mere default gives way.
             vars(config)[name] = vars(wanted)[name] = getattr(built, name)
         if getattr(built, name) != getattr(wanted, name):
             raise ValueError(

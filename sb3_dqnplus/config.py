@@ -101,6 +101,8 @@ class NetworkConfig(Config):
     auto_scale: bool = _setting(False, SWITCH)
     hidden_size: int = _setting(64, count(1))
     branching: bool = _setting(False, SWITCH)
+    recall_actions: bool = _setting(False, SWITCH)
+    predict_rewards: bool = _setting(False, SWITCH)
 
     @override
     def update(self, **settings: Any) -> None:

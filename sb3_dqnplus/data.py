@@ -56,6 +56,7 @@ class Batch(_BatchFields):
     # of each, then the second, and so on. They start from (S, size) `states`, whose size is 0 if all are zeros.
     histories: PyTorchObs | None = None
     states: th.Tensor | None = None
+    history_actions: th.Tensor | None = None  # Those that led to each row of `histories` after the first S.
     # (B,) the rows of `histories` at which each return starts and stops.
     rows: th.Tensor | None = None
     next_rows: th.Tensor | None = None
@@ -90,5 +91,5 @@ class Batch(_BatchFields):
 
 
 _TENSOR_NAMES = [*Batch._fields[:-1], "masks", "next_masks", "histories", "states", "rows", "next_rows"]
-_TENSOR_NAMES += ["imitation", "conservatism"]
+_TENSOR_NAMES += ["history_actions", "imitation", "conservatism"]
 _tensors_of = attrgetter(*_TENSOR_NAMES)

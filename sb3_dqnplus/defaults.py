@@ -25,8 +25,6 @@ FOR_VECTORS = {"learning_rate": 2e-3, "batch_size": 128, "replay_ratio": 1 / 4}
 FOR_IMAGES = {"learning_rate": 5e-4, "batch_size": 128, "replay_ratio": 1 / 16}
 # Neighbouring steps are alike, so an LSTM gets batches this many times as large, and as many times fewer.
 SEQUENCE_LENGTH, LARGER_FOR_SEQUENCES = 32, 4
-# Later rewards are noise to a memory that has yet to form, so its returns are short.
-N_STEPS_WITH_MEMORY = 2
 # Up to this many joint actions are each given an output.
 MOST_WITHOUT_BRANCHES = 128
 # Without LayerNorm, a network needs this share of the rate.
@@ -95,10 +93,18 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     given = given | {"n_steps": given["replay_buffer_kwargs"].get("n_steps")} if given["n_steps"] is None else given
     tunes_priorities = any(given[name] is not None for name in OF_PRIORITIES)
     action_space, has_memory = given["action_space"], issubclass(given["policy_class"], MlpLstmPolicy)
-    n_steps = N_STEPS_WITH_MEMORY if has_memory else ReplayConfig.n_steps
+    is_large = bool(action_space.shape) and n_joint_actions(action_space) > MOST_WITHOUT_BRANCHES
+    has_branches = (
+        is_large if given["branching"] is None else clean("branching", given["branching"]) and bool(action_space.shape)
+    )
+    # One part of an action, or a memory that has yet to form, has an effect that later rewards would drown.
+    is_faint = has_branches or has_memory
+    n_steps = 1 if is_faint else ReplayConfig.n_steps
     defaults: dict[str, Any] = {
         **_pace(_sees_images(extractor, given["observation_space"]), has_memory),
-        "branching": bool(action_space.shape) and n_joint_actions(action_space) > MOST_WITHOUT_BRANCHES,
+        "branching": is_large,
+        "predict_rewards": is_ours and is_faint,
+        "recall_actions": is_ours and has_memory,
         "auto_scale": is_ours,
         "layer_norm": is_stock,
         "hidden_size": 128 if is_stock else NetworkConfig.hidden_size,

@@ -118,8 +118,8 @@ class DQNPlus(DQN, _AnySpaces):
     :param replay_buffer_kwargs: Further arguments for that class.
     :param optimize_memory_usage: For SB3's buffers. It has no effect on ours, which is smaller already.
     :param n_steps: Rewards to sum before bootstrapping. More spread a reward sooner, but also count those of
-        exploratory actions. By default up to 5 (see `cut_returns`), up to 2 with memory, or 1 with a buffer class
-        that is not ours.
+        exploratory actions. By default up to 5 (see `cut_returns`), or 1 with branches, with memory, or with a
+        buffer class that is not ours.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
     :param exploration_fraction: Share of the run over which the exploration rate falls. By default 0.3.
     :param exploration_initial_eps: The first exploration rate. By default 1, or 0 if `noisy`.
@@ -146,6 +146,10 @@ class DQNPlus(DQN, _AnySpaces):
         with an extractor or a network of your own.
     :param branching: For actions of several parts: value each part on its own, rather than every joint action. By
         default, if there are more than 128 of those.
+    :param predict_rewards: Also train the last hidden layer to predict rewards, which carry none of the noise of
+        bootstrapping. On by default with branches or memory, unless the policy builds a network of its own.
+    :param recall_actions: For a policy with memory, give it its last action with each observation. On by default,
+        unless the policy builds a network of its own.
     :param sequence_length: For a policy with memory, the steps of each replayed sequence that it learns. By default 32.
     :param burn_in: The steps before those, which have no loss, and bring the sequence's stored state up to date.
     :param double_q: Let the online network select the next action and the target network value it. Taking the maximum
@@ -264,6 +268,8 @@ class DQNPlus(DQN, _AnySpaces):
         explore_until_reward: bool | None = None,
         hidden_size: int | None = None,
         branching: bool | None = None,
+        predict_rewards: bool | None = None,
+        recall_actions: bool | None = None,
         sequence_length: int | None = None,
         burn_in: int = ReplayConfig.burn_in,
         double_q: bool = LearnerConfig.double_q,
@@ -421,7 +427,7 @@ class DQNPlus(DQN, _AnySpaces):
         if config is self._settings.replay and self.replay_buffer is not None:
             self._replay  # noqa: B018  (A new buffer's own choices come first, so that this one overrides them.)
         if name == "sequence_length":
-            building.require_memory_for(value, self.policy_class)
+            building.require_memory_for(name, value, self.policy_class)
         previous = getattr(config, name)
         config.update(**{name: value})
         for other, off in defaults.OVERRULED.get(name, {}).items():

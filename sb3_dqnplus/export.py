@@ -75,7 +75,9 @@ class GreedyNetwork(nn.Module):
         if STATE not in others:
             return self._decide(parts, masks)
         with recalling(others[STATE]) as memory:
-            return *self._decide(parts, masks), memory.next_states
+            q_values, actions = self._decide(parts, masks)
+        core: Any = self.policy.q_net.core
+        return q_values, actions, core.packed_after(memory.next_states, self._codec.to_choices(actions))
 
     def _decide(self, parts: dict[Any, th.Tensor], masks: th.Tensor | None) -> tuple[th.Tensor, th.Tensor]:
         q_values = self.policy.q_net(join({key: part.clone() for key, part in parts.items()}))

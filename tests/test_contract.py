@@ -94,7 +94,7 @@ def leaves(observation, name=""):
 def assert_exported_alike(case, model, path):
     export(model, path)
     session = onnxruntime.InferenceSession(path)
-    state = {"state": np.zeros((1, 128), np.float32)} if model.sequence_length else {}
+    state = {"state": np.zeros((1, model.actor.core.state_size), np.float32)} if model.sequence_length else {}
     for observation, masks, q_values, action in case.played(model):
         inputs = leaves(observation) | state | ({} if masks is None else {"action_masks": masks[None]})
         exported_q_values, exported_action, *next_state = session.run(None, inputs)

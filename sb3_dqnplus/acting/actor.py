@@ -138,6 +138,8 @@ class Actor:
                 codec.branches if codec.n_branches > 1 else None,
             )
             choices = self._explore(WARM_UP if is_warm_up else self.exploration, decision, rng)
+        if self.core:
+            next_state = self.core.after(next_state, choices)
         actions = codec.to_actions(choices)
         return actions if rows.is_batch else actions.reshape(codec.shape), next_state
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 6, 6, 3
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 6, 3
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -57,6 +57,8 @@ def upgraded_model(attributes: dict[str, Any]) -> dict[str, Any]:
         attributes["_saved_scaling"] = scaling | {"norm_obs": True, "norm_reward": False}
     if version < 5:
         attributes = BEFORE_FORMAT_5 | {"_buffer_size_is_default": attributes.get("buffer_size") == 10**6} | attributes
+    if version < 7:
+        attributes |= {"predict_rewards": False, "recall_actions": False}
     return attributes | {"format_version": MODEL_VERSION}
 
 

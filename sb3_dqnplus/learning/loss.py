@@ -24,6 +24,7 @@ ELEMENTWISE = {"mse": partial(F.mse_loss, reduction="none"), "huber": partial(F.
 # Munchausen's constants and the quantile loss were made for rewards of 1. This many units stand for such a reward.
 SMALL_REWARD = 0.1
 PAPER_TEMPERATURE = 0.03
+TINY = 1e-20
 
 
 class BatchLoss(NamedTuple):
@@ -66,7 +67,7 @@ class TDLoss:
     def __call__(self, batch: Batch, prepare: Callable[[Any], Any]) -> BatchLoss:
         """:param prepare: Does the work on observations that both networks can share."""
         online, scale, codec = self._policy.q_net, self._scale, self._codec
-        passes = self._passes(batch, lambda observations: prepare(self._augment(observations)))
+        passes = self._passes(batch, lambda observations: prepare(self._augment(observations)), codec)
         choices, masks = codec.to_choices(batch.actions.long()), codec.to_choice_masks(batch.masks)
         fractions, next_fractions = (head_of(online).draw_fractions(passes.n_rows) for _ in range(2))
 
@@ -102,6 +103,10 @@ class TDLoss:
         objective, priorities = means["loss"], output.priorities
         if scale is not None and self._scales_loss:
             objective = objective / (scale.unit * scale.unit)
+        if taken.rewards is not None:
+            scaled_rewards = batch.rewards / (batch.rewards.square().mean().sqrt() + TINY)
+            means["reward_loss"] = (batch.weights * (taken.rewards - scaled_rewards).square()).mean()
+            objective = objective + means["reward_loss"]
         for name, weights, losses in (
             ("margin_loss", batch.imitation, margin_losses),
             ("conservative_loss", batch.conservatism, conservative_losses),
@@ -131,7 +136,7 @@ class TDLoss:
         return rewards, future
 
     def _head_loss(self, taken: Prediction, targets: Distribution, fractions: th.Tensor | None) -> LossOutput:
-        head, outputs, offsets = taken
+        head, outputs, offsets, _ = taken
         own_targets = targets if offsets is None else targets._replace(returns=targets.returns - offsets.detach())
         if self._scale is not None and self._compares_in_units:
             unit = self._scale.unit * SMALL_REWARD if isinstance(head, QuantileHead) else self._scale.unit

@@ -10,6 +10,7 @@ from sb3_dqnplus.data import Batch
 from sb3_dqnplus.networks.memory import core_of, recalling
 from sb3_dqnplus.networks.prediction import Prediction, predict
 from sb3_dqnplus.networks.q_network import PreparedObservations
+from sb3_dqnplus.spaces.actions import ActionCodec
 from sb3_dqnplus.spaces.observations import join, split
 
 
@@ -25,7 +26,7 @@ class Passes:
     :param prepare: Does the work on observations that both networks can share.
     """
 
-    def __init__(self, batch: Batch, prepare: Callable[[Any], Any]) -> None:
+    def __init__(self, batch: Batch, prepare: Callable[[Any], Any], codec: ActionCodec) -> None:
         self._obs, self._next_obs = prepare(batch.observations), prepare(batch.next_observations)
         self.n_rows = len(batch.rewards)
 
@@ -43,13 +44,14 @@ class Passes:
 class SequencePasses(Passes):
     """For a recurrent network, whose one run along the sequences gives both ends of every return."""
 
-    def __init__(self, batch: Batch, prepare: Callable[[Any], Any]) -> None:
-        if batch.histories is None:
+    def __init__(self, batch: Batch, prepare: Callable[[Any], Any], codec: ActionCodec) -> None:
+        if batch.histories is None or batch.history_actions is None:
             raise ValueError(
                 "An LSTM policy learns from sequences, and this batch has single transitions. Sample it from a "
                 "ReplayBufferPlus that has a `sequence_length`."
             )
         self._batch: Any = batch
+        self._choices = codec.to_choices(batch.history_actions.long())
         self._obs, self._runs = prepare(batch.histories), dict[nn.Module, Prediction]()
         self.n_rows = len(next(iter(split(batch.histories).values())))
 
@@ -58,7 +60,7 @@ class SequencePasses(Passes):
             states, core = self._batch.states, core_of(q_net)
             assert core
             are_usable = states.shape[1] == core.state_size  # The buffer may have none, or another network's.
-            with recalling(states if are_usable else states.new_zeros(len(states), core.state_size)):
+            with recalling(states if are_usable else states.new_zeros(len(states), core.state_size), self._choices):
                 self._runs[q_net] = _predict(q_net, self._obs, fractions)
         return self._runs[q_net]
 

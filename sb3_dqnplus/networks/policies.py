@@ -140,7 +140,9 @@ class MlpLstmPolicy(DQNPlusPolicy):
         n_envs = len(next(iter(split(self.obs_to_tensor(observation)[0]).values())))
         with recalling(th.tensor(core.packed(state, episode_start, n_envs), device=self.device)) as memory:
             actions, _ = super().predict(observation, deterministic=deterministic)
-        return actions, state if memory.next_states is None else core.unpacked(memory.next_states.numpy(force=True))
+        if memory.next_states is None:
+            return actions, state
+        return actions, core.after(core.unpacked(memory.next_states.numpy(force=True)), self._codec.to_choices(actions))
 
     @override
     def _get_constructor_parameters(self) -> dict[str, Any]:

@@ -14,14 +14,18 @@ SCALAR_HEAD = Head(NetworkConfig(), width=0)
 
 
 class Prediction(NamedTuple):
-    """A head's (B, A, K) `outputs`, and the (B, A, 1) `offsets` that a user's code added to their Q-values, if any."""
+    """A head's (B, A, K) `outputs`, and the (B, A, 1) `offsets` that a user's code added to their Q-values, if any.
+
+    A network with `predict_rewards` also gives (B, A, 1) `rewards`, in a pass that has gradients.
+    """
 
     head: Head
     outputs: th.Tensor
     offsets: th.Tensor | None = None
+    rewards: th.Tensor | None = None
 
     def _changed(self, change: Callable[[th.Tensor], th.Tensor]) -> Prediction:
-        return Prediction(self.head, change(self.outputs), None if self.offsets is None else change(self.offsets))
+        return Prediction(self.head, *(None if part is None else change(part) for part in self[1:]))  # type: ignore[arg-type]
 
     def of(self, choices: th.Tensor) -> Prediction:
         """The same without the axis of choices, for (B, D) `choices`. D branches are averaged, as in DecQN."""
@@ -57,18 +61,16 @@ def head_of(q_net: nn.Module) -> Head:
 
 
 def predict(q_net: Any, observations: Any, fractions: th.Tensor | None = None) -> Prediction:
-    head = head_of(q_net)
-    if isinstance(observations, PreparedObservations):  # They are made only for a network with no code around it.
-        return Prediction(head, q_net.outputs(observations.through(q_net.features_extractor), fractions))
-    if type(head) is Head:
-        return Prediction(head, q_net(observations)[:, :, None])
-
-    tap = Tap(getattr(q_net, "_orig_mod", q_net), fractions)
+    head, tap = head_of(q_net), Tap(getattr(q_net, "_orig_mod", q_net), fractions)
     outer, taps.open = taps.open, tap
     try:
+        if isinstance(observations, PreparedObservations):  # They are made only for a network with no code around it.
+            return Prediction(head, q_net.outputs(observations.through(q_net.features_extractor)), None, tap.rewards)
         q_values = q_net(observations)
     finally:
         taps.open = outer
+    if type(head) is Head:
+        return Prediction(head, q_values[:, :, None], None, tap.rewards)
     if tap.outputs is None or tap.outputs.shape[:2] != q_values.shape:
         raise ValueError(
             f"{type(q_net).__name__}.forward must get its Q-values from `super().forward` or `self.outputs`, for the "
@@ -77,4 +79,4 @@ def predict(q_net: Any, observations: Any, fractions: th.Tensor | None = None) -
     offsets = q_values - head.q_values(tap.outputs)
     # A learned offset may be zero for now, so equal values alone do not show that there is none.
     is_unchanged = (tap.q_values is None or tap.q_values is q_values) and not offsets.any()
-    return Prediction(head, tap.outputs, None if is_unchanged else offsets[:, :, None])
+    return Prediction(head, tap.outputs, None if is_unchanged else offsets[:, :, None], tap.rewards)

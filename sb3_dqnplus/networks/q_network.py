@@ -31,6 +31,7 @@ class Tap:
     fractions: th.Tensor | None
     outputs: th.Tensor | None = None
     q_values: th.Tensor | None = None
+    rewards: th.Tensor | None = None
 
 
 class _Taps(threading.local):
@@ -58,13 +59,14 @@ class QNetworkPlus(QNetwork):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.design = design = design or NetworkConfig()
-        self.core = LstmCore(self.features_dim, self.activation_fn, *lstm) if lstm else None
+        n_choices = int(self.action_space.n)
+        self.core = lstm and LstmCore(self.features_dim, self.activation_fn, *lstm, n_choices * design.recall_actions)
         if self.core:
-            self.q_net[0] = nn.Linear(self.core.width, [*self.net_arch, int(self.action_space.n)][0])
+            self.q_net[0] = nn.Linear(self.core.width, [*self.net_arch, n_choices][0])
         width = [self.core.width if self.core else self.features_dim, *self.net_arch][-1]
         self.head = require_instance("head", head_factory(design.head)(design, width), Head)
-        n_outputs = (int(self.action_space.n) + design.dueling) * self.head.n_outputs
-        if n_outputs != self.action_space.n:
+        n_outputs = (n_choices + design.dueling) * self.head.n_outputs
+        if n_outputs != n_choices:
             self.q_net[-1] = nn.Linear(width, n_outputs)
         if design.layer_norm == "torch_activations":
             add_layer_norm(self)
@@ -73,6 +75,7 @@ class QNetworkPlus(QNetwork):
         if design.noisy:
             make_noisy(self.features_extractor, design.noisy_std)
             make_noisy(self.q_net, design.noisy_std)
+        self.reward_layer = nn.Linear(width, n_choices) if design.predict_rewards else None
         self.standardizer = standardizer_for(self.features_extractor) if design.auto_scale else None
         self.value_scale = ValueScale() if design.auto_scale else None
         self.scales_outputs = design.auto_scale and gives_returns(self.head)
@@ -96,7 +99,11 @@ class QNetworkPlus(QNetwork):
         tap = self._tap()
         features = features if self.standardizer is None else self.standardizer(features)
         features = features if self.core is None else self.core(features)
-        outputs = self.head.outputs(self.q_net, features, tap.fractions if tap else fractions)
+        layers = self.q_net
+        if tap and self.reward_layer is not None and th.is_grad_enabled():
+            features, layers = layers[:-1](features), layers[-1:]
+            tap.rewards = self.reward_layer(features)[:, :, None]
+        outputs = self.head.outputs(layers, features, tap.fractions if tap else fractions)
         outputs = dueling_sum(outputs) if self.design.dueling else outputs
         if self.scales_outputs and self.value_scale is not None:
             outputs = outputs * self.value_scale.unit

@@ -28,8 +28,8 @@ def sample_action(self: DQNPlus, learning_starts: int, action_noise: Any = None,
 
 def _ask_own_predict(model: DQNPlus, obs: Any, legal: np.ndarray | None) -> np.ndarray:
     """A subclass explores in `predict`, as in SB3. It may take only SB3's arguments."""
-    has_memory = model.actor.core is not None
-    kwargs: dict[str, Any] = {"state": model._state, "episode_start": model._last_episode_starts} if has_memory else {}
+    core: Any = model.actor.core
+    kwargs: dict[str, Any] = {"state": model._state, "episode_start": model._last_episode_starts} if core else {}
     if legal is not None:
         obs = masks.attached(obs, legal)
         kwargs |= {"action_masks": legal} if "action_masks" in inspect.signature(model.predict).parameters else {}
@@ -44,9 +44,10 @@ def _ask_own_predict(model: DQNPlus, obs: Any, legal: np.ndarray | None) -> np.n
             f"{name}.predict chose an illegal action. Give it an `action_masks` argument and keep "
             "to that, or pass the observation on unchanged to `super().predict`."
         )
-    if has_memory and (state is None or state is model._state):
+    if core and (state is None or state is model._state):
         raise ValueError(f"{name}.predict must return the next state of the LSTM, which `super().predict` gives.")
-    model._next_state = state if has_memory else None
+    # It may have changed the action that `super().predict` gave.
+    model._next_state = core and core.after(state, model.actor.codec.to_choices(actions))
     return actions
 
 

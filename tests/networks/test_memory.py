@@ -83,11 +83,12 @@ def test_predict_takes_and_returns_the_state_as_recurrent_ppo_does():
     model = small_model(Counter(), "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": 5, "n_lstm_layers": 2})
     observations = np.float32([[1], [1], [1]])
     _, first = model.predict(observations)
-    assert [part.shape for part in first] == [(2, 3, 5)] * 2
+    assert [part.shape for part in first] == [(2, 3, 5), (2, 3, 5), (1, 3, 2)]
     _, second = model.predict(observations, first, np.array([False, True, False]))
-    assert np.isclose(first, second).all(axis=(0, 1, 3)).tolist() == [False, True, False]
-    np.testing.assert_allclose(model.policy.predict(observations, first, [False, True, False])[1], second, atol=1e-6)
-    with pytest.raises(ValueError, match=r"two arrays of shape \(2, 1, 5\), not \(2, 3, 5\)"):
+    assert np.isclose(first[:2], second[:2]).all(axis=(0, 1, 3)).tolist() == [False, True, False]
+    arguments = observations, first, [False, True, False], True
+    th.testing.assert_close(model.policy.predict(*arguments), model.predict(*arguments))
+    with pytest.raises(ValueError, match=r"arrays of shapes \[\(2, 1, 5\), .*, not \[\(2, 3, 5\), "):
         model.predict([1.0], first)
 
 
@@ -133,4 +134,36 @@ def test_a_buffer_that_has_shrunk_and_wrapped_is_loaded_even_by_another_size_of_
     other = small_model(Counter(), "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": 5}, **SHORT)
     other.load_replay_buffer(tmp_path / "buffer")
     assert other.learn(12)._n_updates
-    assert other.replay_buffer.sample(400).states.shape == (100, 10)
+    assert other.replay_buffer.sample(400).states.shape == (100, 12)
+
+
+class Echo(Counter):
+    """Shows nothing, and pays for an action that differs from the one before."""
+
+    def reset(self, **kwargs):
+        self.last = None
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        reward, self.last = float(self.last is not None and action != self.last), action
+        return np.zeros(1, np.float32), reward, *super().step(action)[2:]
+
+
+@pytest.mark.parametrize(("recall_actions", "expected"), [(None, [1, 0]), (False, [0.5, 0.5])])
+def test_a_memory_knows_its_own_last_action_even_a_random_one(recall_actions, expected):
+    settings = SHORT | {"gamma": 0, "batch_size": 128, "replay_ratio": 0.25, "buffer_size": 1200, "hidden_size": 16}
+    settings |= {"exploration": "epsilon_greedy", "exploration_final_eps": 1, "recall_actions": recall_actions}
+    model = small_model(Echo(4), "MlpLstmPolicy", policy_kwargs={"lstm_hidden_size": 8}, **settings).learn(1200)
+    for _ in range(10):
+        action, state = model.predict([0.0])
+        assert model.q_values([0.0], state)[[1 - action, action]] == pytest.approx(expected, abs=0.15)
+
+
+def test_the_state_holds_the_action_that_a_subclass_put_in_place_of_ours():
+    class Stubborn(DQNPlus):
+        def predict(self, *args, **kwargs):
+            return np.array([1]), super().predict(*args, **kwargs)[1]
+
+    model = small_model(Counter(), "MlpLstmPolicy", Stubborn, learning_starts=0, **SHORT).learn(80)
+    states = model.replay_buffer.state_dict()["sequences"]["states"]
+    assert {tuple(state[-2:]) for state in states.values()} == {(0, 1)}

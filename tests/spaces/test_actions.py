@@ -4,6 +4,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_dqnplus import DQNPlus
+from sb3_dqnplus.networks.prediction import predict
 from sb3_dqnplus.spaces.actions import ActionCodec
 from tests.learning.test_learner import batch_of
 from tests.toys import HEADS, Game, everything, small_model
@@ -127,3 +128,13 @@ def test_an_action_outside_the_space_has_no_value():
     assert model.q_values([0.0], actions=[1.0, 2.0]) == pytest.approx(model.q_values([0.0])[5], abs=1e-6)
     with pytest.raises(ValueError, match=r"holds \[0 3\], which is not in MultiDiscrete"):
         model.q_values([0.0], actions=[0, 3])
+
+
+@pytest.mark.parametrize("head", ["scalar", "implicit"])
+def test_with_branches_the_network_also_predicts_rewards_in_units_of_their_size(head):
+    env = Game(spaces.MultiBinary(8), lambda action: 1000 * (2 * int(action[0]) - 1))
+    settings = {"batch_size": 64, "hidden_size": 16, "exploration_final_eps": 1, "n_atoms": 1 + (head != "scalar")}
+    model = small_model(env, head=head, learning_rate=0.03, lr_cooldown=1, **settings).learn(1000)
+    rewards = predict(model.q_net, th.zeros(1, 1)).of(model.actor.codec.on("cpu").to_choices(th.eye(8).long()[:1]))
+    assert (model.n_steps, rewards.rewards.item()) == pytest.approx((1, 1), abs=0.05)
+    assert "train/reward_loss" not in small_model(env, branching=False).learn(40).logger.name_to_value
