@@ -39,6 +39,7 @@ from sb3_dqnplus.config import (
     TrainingConfig,
     with_settings_as_attributes,
 )
+from sb3_dqnplus.distributed.env_calls import CallLog, LoggedEnvs
 from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.networks.memory import State
@@ -312,6 +313,7 @@ class DQNPlus(DQN, _AnySpaces):
         settings = {name: value for name, value in locals().items() if name in RULES}
         defaults.require_one_pace(settings)
         env, self._make_env = makers.built(env, verbose)
+        self._env_calls = CallLog()
         super().__init__(
             policy,
             env,
@@ -400,7 +402,7 @@ class DQNPlus(DQN, _AnySpaces):
         # A pickled actor takes a cut-down copy of the policy.
         # The copy of a model is another run, and the checkpoint is not its own.
         has_run = self._is_copy_of_a_run or bool(self._run and self._run.has_begun)
-        left_behind = dict.fromkeys(("_wired_policy", "_stepper", "_feed", "_make_env", "_run"))
+        left_behind = dict.fromkeys(("_wired_policy", "_stepper", "_feed", "_run"))
         return vars(self) | left_behind | {"_is_copy_of_a_run": has_run}
 
     @property
@@ -730,7 +732,7 @@ class DQNPlus(DQN, _AnySpaces):
         rebuilt = ["_default_schedule", "_device_is_auto", "_layout", "_observed_masks"]
         rebuilt += ["batch_norm_stats", "batch_norm_stats_target"]
         # With `checkpoint_dir`, an old copy of the model could write over the run's newer checkpoint.
-        of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding", "_make_env", "_feed"]
+        of_this_run = [*OF_THE_FOLDER, "_run", "_masks", "_owes_seeding", "_make_env", "_env_calls", "_feed"]
         passing = ["_is_learning", "_is_collecting", "_is_choosing", "_failure", "_is_copy_of_a_run", "_next_state"]
         return [*super()._excluded_save_params(), *parts, *rebuilt, *of_this_run, *passing]
 
@@ -788,6 +790,8 @@ class DQNPlus(DQN, _AnySpaces):
     @override
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """As in SB3. `env` may also be an id or a function, as for the constructor."""
+        if self._feed:
+            raise ValueError("Actors keep their envs through a call of `learn`. Call `set_env` between two calls.")
         self._saved_scaling = normalization.latest(self)
         env, make_env = makers.built(env, self.verbose)
         env = self._wrap_env(env, self.verbose)
@@ -795,7 +799,13 @@ class DQNPlus(DQN, _AnySpaces):
             env.seed(self.seed)  # As the constructor would have.
         require_same_origin(self.observation_space, env.observation_space)
         super().set_env(env, force_reset)
-        self._make_env = make_env
+        self._make_env, self._env_calls = make_env, CallLog()
+
+    @override
+    def get_env(self) -> Any:
+        """With `n_actors`, what you set through it also reaches the envs of later actors."""
+        is_between_calls = self.n_actors and self.env is not None and not self._feed
+        return LoggedEnvs(self.env, self._env_calls) if is_between_calls else self.env
         normalization.hand_over(self)
 
     def _scaler(self) -> VecNormalize | None:

@@ -5,7 +5,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from sb3_dqnplus.distributed.worker import Delivery, Order
 # One to work on and one to follow it. This bounds the queues, and is what makes actors wait for a slower learner.
 ORDERS_IN_FLIGHT = 2
 MOST_FAILURES = 5
-SECONDS_TO_CLOSE = 10.0
+SECONDS_BETWEEN_LOOKS, SECONDS_TO_CLOSE = 0.1, 10.0
 
 
 class ActorError(RuntimeError):
@@ -50,7 +51,7 @@ class Seat:
 
 
 class Pool:
-    """:param briefing: Gives the arguments for a new life's `Worker.start`, but for the calls so far.
+    """:param briefing: Gives the arguments for a new life's `Worker.start`.
     :param next_order: Gives the order that an actor should get now, and a stamp to return with its delivery.
     :param timeout: The seconds after which an actor that has not answered counts as hung.
     """
@@ -60,7 +61,6 @@ class Pool:
     ) -> None:
         self._briefing, self._next_order, self._timeout = briefing, next_order, timeout
         self._seats = deque[Seat]()
-        self._calls: dict[Any, tuple] = {}
         self.n_restarts = 0
 
     def add(self, host: Host) -> None:
@@ -70,9 +70,9 @@ class Pool:
     def _begin_life(self, seat: Seat) -> None:
         seat.requests, seat.has = deque([_Request("ping", seat.submit("ping"))]), {}
 
-    def receive(self, seconds: float) -> tuple[Seat, Delivery, int] | None:
-        """The next delivery and its stamp, or None if there is none yet. It waits for `seconds` at most."""
-        wait([seat.requests[0].future for seat in self._seats], seconds, FIRST_COMPLETED)
+    def receive(self) -> tuple[Seat, Delivery, int] | None:
+        """The next delivery and its stamp, or None if a short wait brings none."""
+        wait([seat.requests[0].future for seat in self._seats], SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
         for _ in range(len(self._seats)):
             self._seats.rotate(-1)
             if received := self._look_at(seat := self._seats[-1]):
@@ -92,7 +92,7 @@ class Pool:
         seat.requests.popleft()
         seat.since = time.monotonic()
         if name == "ping":
-            seat.requests.append(_Request("start", seat.submit("start", *self._briefing(), [*self._calls.values()])))
+            seat.requests.append(_Request("start", seat.submit("start", *self._briefing())))
             return None
         while len(seat.requests) < ORDERS_IN_FLIGHT:
             self._order(seat)
@@ -116,47 +116,38 @@ class Pool:
         seat.host.restart(is_hung)
         self._begin_life(seat)
 
-    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a method of every actor's vector env, and return the first answer.
-
-        A restarted actor gets the latest call for each name and choice of envs, unless that only read an attribute.
-        """
-        call = method, args, kwargs
+    def call(self, call: bytes, while_waiting: Callable[[], None]) -> Any:
+        """Have every actor that is up make a `Worker.call`, and return the first answer."""
         while True:
-            seats = self._those_up()
-            if answer := self._first_answer([seat.submit("call", *call) for seat in seats]):
+            if not (seats := [seat for seat in self._seats if seat.is_up]):
+                while_waiting()
+                self.receive()  # None can have a delivery yet.
+            elif answer := self._first_answer({seat.submit("call", call) for seat in seats}, while_waiting):
                 break
-            for seat in seats:
-                self._restart(seat, _failure_of(seat, method), is_hung=not seat.requests[-1].future.done())
+            else:
+                for seat in seats:
+                    self._restart(seat, _failure_of(seat), is_hung=not seat.requests[-1].future.done())
         result, error = answer
         if error:
             raise error
-        if method != "get_attr":
-            self._calls.pop(key := (method, args[0], repr(kwargs.get("indices"))), None)
-            self._calls[key] = call
         return result
 
-    def _those_up(self) -> list[Seat]:
-        while not (seats := [seat for seat in self._seats if seat.is_up]):
-            wait([seat.requests[0].future for seat in self._seats], return_when=FIRST_COMPLETED)
-            for seat in self._seats:
-                self._look_at(seat)
-        return seats
-
-    def _first_answer(self, futures: list[Future[bytes]]) -> Any:
-        try:
-            return next(filter(None, (_outcome(each)[0] for each in as_completed(futures, self._timeout))), None)
-        except TimeoutError:
-            return None
+    def _first_answer(self, futures: set[Future[bytes]], while_waiting: Callable[[], None]) -> Any:
+        deadline = time.monotonic() + self._timeout
+        while futures and time.monotonic() < deadline:
+            done, futures = wait(futures, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+            if answer := next(filter(None, (_outcome(each)[0] for each in done)), None):
+                return answer
+            while_waiting()
+        return None
 
     def close(self, is_patient: bool) -> None:
         """:param is_patient: Whether the envs get some seconds to close, before their processes are killed."""
-        try:
+        with ExitStack() as stack:
+            for seat in self._seats:
+                stack.callback(seat.host.kill)
             if is_patient:
                 wait([seat.submit("close") for seat in self._seats if seat.is_up], SECONDS_TO_CLOSE)
-        finally:
-            for seat in self._seats:
-                seat.host.kill()
 
 
 def _outcome(future: Future[bytes]) -> tuple[Any, str | None]:
@@ -166,6 +157,6 @@ def _outcome(future: Future[bytes]) -> tuple[Any, str | None]:
     return pickle.loads(future.result())
 
 
-def _failure_of(seat: Seat, method: str) -> str:
+def _failure_of(seat: Seat) -> str:
     failures = (_outcome(request.future)[1] for request in seat.requests if request.future.done())
-    return next(filter(None, failures), f"It did not answer a callback's `{method}`.")
+    return next(filter(None, failures), "It did not answer a callback's call of its envs.")

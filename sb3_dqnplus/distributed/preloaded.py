@@ -5,7 +5,5 @@ import os
 import numpy as np
 import torch._dynamo  # noqa: F401  (torch would import it for an actor's first step, which takes a second)
 
-from sb3_dqnplus import dqn_plus  # noqa: F401
-
 # The user's own processes come from the same server, and must not all draw the same numbers.
 os.register_at_fork(after_in_child=np.random.seed)

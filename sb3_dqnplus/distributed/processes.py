@@ -8,11 +8,14 @@ import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
 from sb3_dqnplus.distributed.worker import Worker
+
+PRELOADED = f"{__package__}.preloaded"
 
 
 class ProcessHost:
@@ -24,7 +27,7 @@ class ProcessHost:
     def _launch(self) -> None:
         # The platform's default, even if the user has chosen `fork`, which torch's threads do not survive.
         context: Any = multiprocessing.get_context(multiprocessing.get_all_start_methods()[0])
-        context.set_forkserver_preload([f"{__package__}.preloaded"])
+        context.set_forkserver_preload(["sb3_dqnplus.dqn_plus", PRELOADED])
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(far_end, dict(os.environ)), name="DQNPlus actor")
         # Else the process would run the user's script again. Its code travels by value instead.
@@ -72,6 +75,7 @@ def _serve(pipe: Any, environment: dict[str, str]) -> None:
         os.setsid()
         learner: Any = multiprocessing.parent_process()
         guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=learner.sentinel)  # noqa: F841
+    import_module(PRELOADED)  # There may be no fork server, or one that the user started first.
     requests, worker, writer = SimpleQueue[bytes](), Worker(), ThreadPoolExecutor(1)
     threading.Thread(target=_receive, args=(pipe, requests), daemon=True).start()
     while True:  # Envs with a window need the main thread.

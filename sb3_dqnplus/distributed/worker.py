@@ -5,6 +5,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -68,19 +69,18 @@ class Worker:
     def ping(self) -> None:
         """Shows that the process has come up."""
 
-    def start(self, make_envs: Callable[[], VecEnv], seed: int, use_masking: bool, calls: list[tuple]) -> Delivery:
-        """:param calls: Those that callbacks have made so far, as arguments for `call`."""
+    def start(self, make_envs: Callable[[], VecEnv], seed: int, use_masking: bool, calls: list[bytes]) -> Delivery:
+        """:param calls: Those that the user has made of the model's envs so far."""
         self.close()
         th.set_num_threads(1)
         threadpool_limits(1)
         set_random_seed(seed)
-        with monitors.without_files():
-            self._envs = envs = monitors.monitored(make_envs())
+        self._envs = envs = monitors.monitored(monitors.built_without_files(make_envs))
         if normalizer := unwrap_vec_normalize(envs):  # The learner keeps the one set of statistics.
             normalizer.training = normalizer.norm_obs = normalizer.norm_reward = False
         envs.seed(seed)
         for call in calls:
-            self.call(*call)
+            self.call(call)
         self._stepper = Stepper(envs, use_masking and masks.has_masks(envs))
         self._observed_masks = ObservedMasks(envs.observation_space, envs.action_space) if use_masking else None
         self._rng, obs = np.random.default_rng(seed), envs.reset()
@@ -114,15 +114,17 @@ class Worker:
         new_masks = masks.current(self._envs, self._actor.codec) if self._stepper.with_masks else None
         return Step(new_obs, new_masks, state, actions, rewards, dones, infos)
 
-    def call(self, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Exception | None]:
-        """A method of the vector env. An exception is its caller's to handle, and no failure of the actor."""
-        function = getattr(self._envs, method)
+    def call(self, call: bytes) -> tuple[Any, Exception | None]:
+        """Of a method of the vector env. An exception is its caller's to handle, and no failure of the actor."""
+        envs = self._envs
         try:
-            result = function(*args, **kwargs)
-            cloudpickle.dumps(result)
+            method, args, kwargs = pickle.loads(call)
+            cloudpickle.dumps(result := getattr(envs, method)(*args, **kwargs))
         except Exception as error:
-            error.add_note(f"In the actor of process {os.getpid()}:\n{traceback.format_exc()}")
-            return None, error
+            error.add_note(text := f"In the actor of process {os.getpid()}:\n{traceback.format_exc()}")
+            with suppress(Exception):
+                return None, pickle.loads(cloudpickle.dumps(error))
+            return None, RuntimeError(text)
         return result, None
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 6, 3
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 6, 4
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -138,6 +138,8 @@ def upgraded_checkpoint(run: dict[str, Any]) -> dict[str, Any]:
         marks = [(line, size, seconds) for each in run["envs"]["logs"] for seconds, line, size in each if line]
         run = run | {"id": None, "dicts": {}, "calls": None, "settings": None, "callbacks": None, "evaluations": None}
         run["logs"] = {"folder": None, "files": {}, "marks": marks, "tensorboard": None, "events": {}, "unwritten": {}}
+    if run["format_version"] < 4:
+        run = run | {"env_calls": []}
     return run
 
 

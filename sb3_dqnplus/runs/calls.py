@@ -62,7 +62,7 @@ def learn(
         for each in callbacks.evaluators(callback):
             stack.enter_context(evaluations.with_masks_and_limits(each, self, run.interrupts if run else None))
         if has_actors:
-            stack.enter_context(feed.running(self, lambda: run and run.interrupts.pending))
+            stack.enter_context(feed.running(self, run and run.interrupts))
         callback.on_training_start(locals(), globals())
         with _cooling_down(self):
             (offline if is_offline else loop).run(self, total_timesteps, callback, log_interval, run)

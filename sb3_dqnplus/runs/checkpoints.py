@@ -37,6 +37,7 @@ def capture(model: DQNPlus) -> dict[str, Any]:
         "schedules": cloudpickle.dumps({name: getattr(model, name) for name in SCHEDULES}),
         "trainable": [weight.requires_grad for weight in model.policy.parameters()],
         "n_envs": model.n_envs,
+        "env_calls": model._env_calls.calls(),
         # SB3 writes these as JSON, which would turn their keys into text.
         "dicts": {name: each for name, each in own_attributes(model).items() if _is_altered_by_json(each)},
         "normalizer": normalizer and {name: vars(normalizer).get(name) for name in normalization.STATISTICS},
@@ -83,6 +84,7 @@ def restore_experience(model: DQNPlus, folder: RunFolder, saved: dict[str, Any],
         buffer = folder.read("replay_buffer")
     model._threads.pinned, model._owes_seeding = saved["threads"], False
     vars(model).update(saved["dicts"])
+    model._env_calls.load(saved["env_calls"])
     for name, rng in saved["rngs"].items():
         getattr(model.actor, name).bit_generator.state = rng.bit_generator.state
     reason, edited = keeper.restore(saved["envs"])

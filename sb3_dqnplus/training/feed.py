@@ -20,6 +20,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqnplus.distributed.cluster import RayHost, connected_ray
+from sb3_dqnplus.distributed.env_calls import LoggedEnvs
 from sb3_dqnplus.distributed.pool import ORDERS_IN_FLIGHT, Pool, Seat
 from sb3_dqnplus.distributed.processes import ProcessHost
 from sb3_dqnplus.distributed.worker import Order, Step
@@ -27,7 +28,6 @@ from sb3_dqnplus.saving.normalization import scaling_of
 from sb3_dqnplus.training import steps
 from sb3_dqnplus.training.progress import BURST
 from sb3_dqnplus.vec_envs import makers, monitors
-from sb3_dqnplus.vec_envs.stand_in import StandIn
 
 if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
@@ -40,7 +40,6 @@ LARGEST_LEAD = 0.05
 WEIGHT_BYTES_PER_SECOND = 10e6
 # An actor's earlier failures no longer count once it has ended an episode, or taken this many steps.
 STEPS_TO_RECOVER = 1000
-SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def require_possible(model: DQNPlus) -> None:
@@ -66,11 +65,15 @@ def require_possible(model: DQNPlus) -> None:
 
 
 @contextmanager
-def running(model: DQNPlus, is_interrupted: Callable[[], Any]) -> Iterator[None]:
-    """For one call of `learn`. Meanwhile, what callbacks ask of the model's envs is asked of the actors'."""
-    feed, envs, is_patient = Feed(model, is_interrupted), model.env, True
+def running(model: DQNPlus, interrupts: Any) -> Iterator[None]:
+    """For one call of `learn`. Meanwhile, what callbacks ask of the model's envs is asked of the actors'.
+
+    :param interrupts: The run's, if there is a run that holds signals back.
+    """
+    feed, envs, is_patient = Feed(model, interrupts), model.env, True
+    ask = partial(feed.pool.call, while_waiting=interrupts.give_up_if_overdue if interrupts else lambda: None)
     model._replay.truncate_episodes()
-    model._feed, model.env = feed, _EnvsOfActors(envs, _pool=feed.pool)  # type: ignore[assignment]
+    model._feed, model.env = feed, LoggedEnvs(envs, model._env_calls, ask)  # type: ignore[assignment]
     try:
         for _ in range(model.n_actors):
             feed.pool.add(RayHost(model.actor_options) if model.actor_backend == "ray" else ProcessHost())
@@ -80,20 +83,9 @@ def running(model: DQNPlus, is_interrupted: Callable[[], Any]) -> Iterator[None]
         raise
     finally:
         model._feed = model._last_obs = model._state = model._replay.buffer.default_streams = None
-        model.env = envs if type(model.env) is _EnvsOfActors else model.env
+        model.env = envs
         model._replay.truncate_episodes()
         feed.pool.close(is_patient)
-
-
-class _EnvsOfActors(StandIn):
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return self._pool.call("get_attr", attr_name, indices=indices)
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        self._pool.call("set_attr", attr_name, value, indices=indices)
-
-    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._pool.call("env_method", method_name, *args, **kwargs)
 
 
 def _wrapped(wrap: Callable[[Any], VecEnv], make: Callable[[], Any]) -> VecEnv:
@@ -101,8 +93,8 @@ def _wrapped(wrap: Callable[[Any], VecEnv], make: Callable[[], Any]) -> VecEnv:
 
 
 class Feed:
-    def __init__(self, model: DQNPlus, is_interrupted: Callable[[], Any]) -> None:
-        self._model, self._envs, self._is_interrupted = model, model.env, is_interrupted
+    def __init__(self, model: DQNPlus, interrupts: Any) -> None:
+        self._model, self._envs, self._interrupts = model, model.env, interrupts
         self._make_envs = makers.portable(partial(_wrapped, type(model)._wrap_env, model._make_env))  # type: ignore[arg-type]
         self.pool = Pool(self._briefing, self._next_order, model.actor_timeout)
         self._lives: dict[int, SimpleNamespace] = {}
@@ -114,7 +106,8 @@ class Feed:
     # Out to the actors
 
     def _briefing(self) -> tuple:
-        return self._make_envs, int(self._model.actor.rng.integers(2**31)), self._model.use_masking
+        model = self._model
+        return self._make_envs, int(model.actor.rng.integers(2**31)), model.use_masking, model._env_calls.calls()
 
     def _next_order(self) -> tuple[Order, int]:
         """Its stamp is the number of updates that its weights have had."""
@@ -150,7 +143,7 @@ class Feed:
         """Wait for the next step, and put the model where that step began. None if a signal has come first."""
         while True:
             while not self._waiting:
-                if not self._receive() and self._is_interrupted():
+                if not self._receive() and self._interrupts and self._interrupts.pending:
                     return None
             step, seat = pickle.loads(self._waiting.popleft()), self._seat
             if step.actions is not None:
@@ -191,7 +184,7 @@ class Feed:
 
     def _receive(self) -> bool:
         start = time.monotonic()
-        received = self.pool.receive(SECONDS_BETWEEN_LOOKS)
+        received = self.pool.receive()
         if self._started:
             self._learner_idle += time.monotonic() - start
         if not received:

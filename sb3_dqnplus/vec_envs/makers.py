@@ -12,6 +12,17 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper
+
+
+class Maker(CloudpickleWrapper):
+    """A user's function, which can then be pickled with its model even if it is a lambda."""
+
+    def __call__(self) -> Any:
+        return self.var()
+
+    def __deepcopy__(self, memo: dict) -> Maker:
+        return self
 
 
 def built(env: Any, verbose: int = 0) -> tuple[Any, Callable[[], Any] | None]:
@@ -22,7 +33,7 @@ def built(env: Any, verbose: int = 0) -> tuple[Any, Callable[[], Any] | None]:
         return env, None
     if not hasattr(made := env(), "step"):
         raise ValueError(f"The function given as `env` must return an env or a vector env, not {made!r}.")
-    return made, env
+    return made, Maker(env)
 
 
 def portable(make: Callable[[], Any]) -> Callable[[], Any]:

@@ -1,15 +1,16 @@
 """Lets the `Monitor`s of one vector env record the episodes that its copies play in other processes."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 from stable_baselines3.common import monitor
 from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, subproc_vec_env, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper
 
 from sb3_dqnplus.vec_envs import visits
 
@@ -22,11 +23,17 @@ def monitored(envs: VecEnv) -> VecEnv:
     return envs if is_monitored(envs) else VecMonitor(envs)
 
 
-@contextmanager
-def without_files() -> Iterator[None]:
-    """A copy's Monitor would empty the file that the original writes."""
-    with patch.object(monitor, "ResultsWriter", lambda *_, **__: None):
-        yield
+def built_without_files(make: Callable[[], Any]) -> Any:
+    """A copy's Monitor would empty the file that the original writes. So would one in a worker of `SubprocVecEnv`."""
+
+    def for_worker(inner: Callable[[], Any]) -> CloudpickleWrapper:
+        return CloudpickleWrapper(partial(built_without_files, inner))
+
+    with (
+        patch.object(monitor, "ResultsWriter", lambda *_, **__: None),
+        patch.object(subproc_vec_env, "CloudpickleWrapper", for_worker),
+    ):
+        return make()
 
 
 def record(envs: VecEnv, index: int, episode: dict[str, Any]) -> None:

@@ -33,6 +33,7 @@ from sb3_dqnplus.runs.settings import OF_THE_FOLDER, described
 from sb3_dqnplus.runs.training_log import TrainingLog
 from sb3_dqnplus.saving.models import FIRST_VALUES
 from sb3_dqnplus.spaces.observations import image_keys
+from sb3_dqnplus.vec_envs.makers import Maker
 from sb3_dqnplus.vec_envs.masks import carrying_masks
 from sb3_dqnplus.vec_envs.plain import plain_inside
 from sb3_dqnplus.zoo import ALGO, CONFIG, config_places, search_space
@@ -229,7 +230,7 @@ class Manager(ExperimentManager):
         """Builds the training envs, here or for an actor."""
         builder = copy(self)
         builder.callbacks, builder.verbose = [], 0
-        return partial(builder.create_envs, self.n_envs)
+        return Maker(partial(builder.create_envs, self.n_envs))
 
     @override
     def hyperparameters_optimization(self) -> None:

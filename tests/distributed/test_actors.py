@@ -1,6 +1,8 @@
 """With actors in other processes, the model must get what its own envs would have given it."""
 
+import copy
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -15,7 +17,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from benchmarks.actor_kills import actor_processes
 from benchmarks.simulators import Ledger, n_false_transitions
@@ -94,15 +96,17 @@ def test_many_part_actions_and_nested_observations():
 
 def test_stored_states_are_those_of_the_actor_that_took_the_step():
     frozen = {"learning_starts": 10**6, "sequence_length": 4, "burn_in": 0, "batch_size": 64}
-    model = with_actors(partial(Ledger, 14), "MlpLstmPolicy", **frozen).learn(300)
+    model = with_actors(partial(Ledger, 14), "MlpLstmPolicy", **frozen).learn(320)
     states = model.replay_buffer.state_dict()["sequences"]["states"]
-    batch = model.replay_buffer.transitions(np.arange(300), n_steps=1)
+    batch = model.replay_buffer.transitions(np.arange(320), n_steps=1)
     observations = batch.observations.numpy()
     assert len(states) > 40
     for slot, stored in states.items():
         state = None
         for earlier in np.flatnonzero(observations[:slot, 2] == observations[slot, 2]):
-            _, state = model.predict(observations[earlier], state)
+            state = model.actor.core.after(
+                model.predict(observations[earlier], state)[1], batch.actions[earlier].numpy()
+            )
         np.testing.assert_allclose(stored, model.actor.core.packed(state, None, 1)[0], atol=1e-5)
 
 
@@ -124,9 +128,10 @@ def test_one_vec_normalize_counts_all_actors_steps_and_scales_what_they_see():
     assert set(flat(batch.actions[-300:])) == {1}
 
 
-def test_monitors_evaluations_and_the_runs_log_get_every_episode(tmp_path):
+@pytest.mark.parametrize("vec_env_cls", [DummyVecEnv, SubprocVecEnv])
+def test_monitors_evaluations_and_the_runs_log_get_every_episode(vec_env_cls, tmp_path):
     def make():
-        return make_vec_env(partial(Counter, 10), 2, monitor_dir=tmp_path)
+        return make_vec_env(partial(Counter, 10), 2, monitor_dir=tmp_path, vec_env_cls=vec_env_cls)
 
     evaluation, dones = EvalCallback(make_vec_env(partial(Counter, 10)), eval_freq=100, verbose=0), []
     model = with_actors(make, checkpoint_dir=tmp_path).learn(600, [evaluation, Noting(dones)], progress_bar=True)
@@ -134,6 +139,7 @@ def test_monitors_evaluations_and_the_runs_log_get_every_episode(tmp_path):
     assert sum(model.env.env_method("get_episode_rewards"), []) == [10] * np.sum(dones)  # noqa: RUF017
     assert evaluation.evaluations_timesteps == [200, 400, 600]
     assert len(read_run(tmp_path).episodes) == np.sum(dones)
+    model.env.close()
 
 
 class Noting(BaseCallback):
@@ -167,6 +173,77 @@ def test_what_a_callback_sets_reaches_every_actor_and_outlasts_a_restart():
 
     model = with_actors(Counter, n_steps=1).learn(400, Curriculum())
     assert set(flat(everything(model.replay_buffer).rewards)) == {5}
+
+
+class Raises(Counter):
+    def raise_pay(self):
+        self.reward += 1
+
+    def refuse(self):
+        raise Refusal("no licence", 7)
+
+
+class Refusal(Exception):
+    def __init__(self, message, code):
+        super().__init__(message)
+
+
+@pytest.mark.filterwarnings("ignore:The envs were those of actors")
+def test_calls_of_the_envs_reach_late_actors_later_calls_and_resumed_runs(tmp_path):
+    class Curriculum(BaseCallback):
+        def _on_training_start(self):
+            for _ in range(2):
+                self.training_env.env_method("raise_pay")
+            with pytest.raises(RuntimeError, match="Refusal: no licence"):
+                self.training_env.env_method("refuse")
+            with pytest.raises(ValueError, match="Call `set_env` between two calls"):
+                self.model.set_env(Raises)
+
+        def _on_step(self):
+            return True
+
+    model = with_actors(Raises, n_actors=3, n_steps=1, checkpoint_dir=tmp_path)
+    model.get_env().env_method("raise_pay")
+    model.learn(200, Curriculum()).learn(200, stop_at(100))
+    assert flat(everything(DQNPlus.resume(tmp_path, Raises).replay_buffer).rewards) == [4] * 400
+
+
+def test_a_setter_that_is_called_at_every_step_does_not_fill_the_memory():
+    envs = with_actors(Counter).get_env()
+    for reward in range(5000):
+        envs.env_method("set_wrapper_attr", "reward", reward)
+        envs.env_method("set_wrapper_attr", "length", 5) if not reward else None
+    calls = [pickle.loads(call)[1][1:] for call in envs._log.calls()]
+    assert (calls[0], calls[-1], len(calls) < 2000) == (("length", 5), ("reward", 4999), True)
+
+
+def test_a_copy_that_is_taken_in_mid_run_learns_with_actors_of_its_own():
+    copies = []
+
+    def snapshot(local, _):
+        if local["self"].num_timesteps == 20:
+            copies.extend([copy.deepcopy(local["self"]), pickle.loads(pickle.dumps(local["self"]))])
+        return True
+
+    assert with_actors(lambda: Ledger(), n_actors=1).learn(40, snapshot).num_timesteps == 40
+    assert [n_false_transitions(each.learn(40).replay_buffer) for each in copies] == [0, 0]
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_signal_does_not_wait_for_a_hung_actor(asks, tmp_path, monkeypatch):
+    def strike(local, _):
+        if local["self"].num_timesteps == 20:
+            actor_processes()[0].suspend()
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            assert not asks or local["self"].get_env().get_attr("count")
+        return True
+
+    monkeypatch.setattr("sb3_dqnplus.runs.interrupts.SECONDS_OF_PATIENCE", 0.1)
+    monkeypatch.setattr(pool, "SECONDS_TO_CLOSE", 0.1)
+    with pytest.raises(KeyboardInterrupt):
+        with_actors(Counter, n_actors=1, checkpoint_dir=tmp_path).learn(200, strike)
+    assert 20 <= DQNPlus.load(tmp_path / "checkpoint.zip").num_timesteps < 40
+    assert not actor_processes()
 
 
 def test_a_subclass_can_change_what_is_stored():

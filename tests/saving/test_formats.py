@@ -135,6 +135,19 @@ def test_format_6_opens_with_its_branches_layout_and_stored_states():
     assert model.learn(32, reset_num_timesteps=False)._n_updates == 4
 
 
+def test_format_7_opens_with_its_recalled_action_and_its_reward_layer():
+    model = DQNPlus.load(FIXTURES / "model_v7", Counter(7), device="cpu")
+    state = model.predict([0.0], deterministic=True)[1]
+    assert model.q_values([1.0], state) == pytest.approx([-0.088187, -0.621193], abs=1e-5)
+    assert flat(model.q_net.reward_layer.bias) == pytest.approx([-0.220312, 0.400987], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The envs were those of actors")
+def test_checkpoint_format_4_gives_new_actors_what_was_asked_of_the_old(tmp_path):
+    shutil.copy(FIXTURES / "checkpoint_v4.zip", tmp_path / "checkpoint.zip")
+    assert flat(everything(DQNPlus.resume(tmp_path, Counter, device="cpu").replay_buffer).rewards) == [3] * 60
+
+
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_older_model_gets_none_of_the_newer_defaults(version):
     model = DQNPlus.load(FIXTURES / f"model_v{version}", device="cpu")

@@ -13,8 +13,10 @@ import yaml
 from rl_zoo3.enjoy import enjoy
 from rl_zoo3.train import train
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_dqnplus import DQNPlus
 from sb3_dqnplus.cli import main
@@ -91,6 +93,19 @@ def test_a_run_is_guarded_by_default_and_ends_with_its_score_and_the_next_comman
     assert pd.read_csv(run / "evaluations.csv")["steps"].tolist() == [100, 200]
     main(["resume", str(run)])
     assert "has finished" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:The envs were those of actors")
+def test_a_recipe_with_actors_is_stopped_and_resumed_with_another_number(tmp_path, monkeypatch):
+    recipe = {"n_timesteps": 400, "n_envs": 2, "n_actors": 2, "normalize": {"norm_obs": False}, "frame_stack": 2}
+    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe | {"callback": f"{__name__}.Crash"}}))
+    with monkeypatch.context() as patch:
+        patch.setattr(Crash, "step", 200), patch.setattr(Crash, "error", KeyboardInterrupt)
+        zoo("--env Rota-v0 -conf recipe.yml --eval-freq 100")
+    main(["resume", str(run := Path("logs/dqnplus/Rota-v0_1")), "--actors", "1"])
+    model = DQNPlus.load(run / "Rota-v0", lambda: VecFrameStack(make_vec_env(Rota), 2))
+    assert (model.num_timesteps, model.n_actors) == (400, 1)
+    assert 45 < len(load_results(run)) == len(pd.read_csv(run / "episodes.csv"))
 
 
 def test_with_auto_resume_the_same_command_goes_on_in_its_own_folder():
