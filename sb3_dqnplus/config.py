@@ -189,6 +189,7 @@ class TrainingConfig(Config):
 
     learning_rate: float | Schedule = _setting(1e-3, NON_NEGATIVE | code("a schedule"))
     lr_cooldown: float = _setting(0.0, FRACTION)
+    gamma_warmup: float | None = _setting(None, FRACTION | NONE)
     buffer_size: int = _setting(1_000_000, count(1))
     learning_starts: int = _setting(100, count(0))
     batch_size: int = _setting(128, count(1))

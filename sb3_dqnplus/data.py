@@ -57,6 +57,7 @@ class Batch(_BatchFields):
     histories: PyTorchObs | None = None
     states: th.Tensor | None = None
     history_actions: th.Tensor | None = None  # Those that led to each row of `histories` after the first S.
+    first_rewards: th.Tensor | None = None  # (B, 1), of each return.
     # (B,) the rows of `histories` at which each return starts and stops.
     rows: th.Tensor | None = None
     next_rows: th.Tensor | None = None
@@ -91,5 +92,5 @@ class Batch(_BatchFields):
 
 
 _TENSOR_NAMES = [*Batch._fields[:-1], "masks", "next_masks", "histories", "states", "rows", "next_rows"]
-_TENSOR_NAMES += ["history_actions", "imitation", "conservatism"]
+_TENSOR_NAMES += ["history_actions", "first_rewards", "imitation", "conservatism"]
 _tensors_of = attrgetter(*_TENSOR_NAMES)

@@ -25,10 +25,14 @@ FOR_VECTORS = {"learning_rate": 2e-3, "batch_size": 128, "replay_ratio": 1 / 4}
 FOR_IMAGES = {"learning_rate": 5e-4, "batch_size": 128, "replay_ratio": 1 / 16}
 # Neighbouring steps are alike, so an LSTM gets batches this many times as large, and as many times fewer.
 SEQUENCE_LENGTH, LARGER_FOR_SEQUENCES = 32, 4
+# Later rewards are noise to a memory that has yet to form, so its returns are short. With branches they are one step,
+# as some part explores in almost every step.
+N_STEPS_WITH_MEMORY = 2
 # Up to this many joint actions are each given an output.
 MOST_WITHOUT_BRANCHES = 128
 # Without LayerNorm, a network needs this share of the rate.
 RATE_WITHOUT_LAYER_NORM = 0.5
+GAMMA_WARMUP = 0.6
 TAU_PER_UPDATE = 0.04
 EPSILON_SETTINGS = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps", "exploration_steps")
 PACE = ("replay_ratio", "train_freq", "gradient_steps")
@@ -97,13 +101,11 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     has_branches = (
         is_large if given["branching"] is None else clean("branching", given["branching"]) and bool(action_space.shape)
     )
-    # One part of an action, or a memory that has yet to form, has an effect that later rewards would drown.
-    is_faint = has_branches or has_memory
-    n_steps = 1 if is_faint else ReplayConfig.n_steps
+    n_steps = 1 if has_branches else N_STEPS_WITH_MEMORY if has_memory else ReplayConfig.n_steps
     defaults: dict[str, Any] = {
         **_pace(_sees_images(extractor, given["observation_space"]), has_memory),
         "branching": is_large,
-        "predict_rewards": is_ours and is_faint,
+        "predict_rewards": is_ours and (has_branches or has_memory),
         "recall_actions": is_ours and has_memory,
         "auto_scale": is_ours,
         "layer_norm": is_stock,

@@ -119,7 +119,7 @@ class DQNPlus(DQN, _AnySpaces):
     :param replay_buffer_kwargs: Further arguments for that class.
     :param optimize_memory_usage: For SB3's buffers. It has no effect on ours, which is smaller already.
     :param n_steps: Rewards to sum before bootstrapping. More spread a reward sooner, but also count those of
-        exploratory actions. By default up to 5 (see `cut_returns`), or 1 with branches, with memory, or with a
+        exploratory actions. By default up to 5 (see `cut_returns`), up to 2 with memory, or 1 with branches or a
         buffer class that is not ours.
     :param target_update_interval: Environment steps between target updates, counted over all envs. By default 1.
     :param exploration_fraction: Share of the run over which the exploration rate falls. By default 0.3.
@@ -139,6 +139,8 @@ class DQNPlus(DQN, _AnySpaces):
         1/16 for an image network, and a quarter of that with memory, unless `train_freq` or `gradient_steps` is given.
     :param lr_cooldown: Share of each call of `learn`, at its end, over which the learning rate falls to 0. By
         default 1, or 0 if `learning_rate` is given.
+    :param gamma_warmup: Share of the run, at its start, over which the discount rises from 0.5 to `gamma`. By default
+        0.6 with branches or demonstrations, and otherwise 0.
     :param cut_returns: End an n-step return before an action that the network now holds to be clearly worse than the
         best. On by default, unless `n_steps` is given.
     :param explore_until_reward: Keep the exploration rate at 1 / sqrt(1 + rewards so far that were not 0) or above. On
@@ -265,6 +267,7 @@ class DQNPlus(DQN, _AnySpaces):
         auto_scale: bool | None = None,
         replay_ratio: float | None = None,
         lr_cooldown: float | None = None,
+        gamma_warmup: float | None = None,
         cut_returns: bool | None = None,
         explore_until_reward: bool | None = None,
         hidden_size: int | None = None,
@@ -677,6 +680,14 @@ class DQNPlus(DQN, _AnySpaces):
         first = self.per_beta
         return first + (1 - first) * self._progress.beta.share
 
+    def _current_gamma(self) -> float | None:
+        """None unless it is warming up."""
+        progress, warmup = self._progress, self._settings.training.gamma_warmup
+        if warmup is None:
+            needs_one = progress.has_demonstrations or self._actor.codec.n_branches > 1
+            warmup = defaults.GAMMA_WARMUP * (needs_one and self._replay.is_ours and not progress.has_learned_offline)
+        return progress.warming_gamma(self.gamma, warmup) if warmup and self._is_learning else None
+
     @override
     def _on_step(self) -> None:
         self._n_calls += 1
@@ -689,10 +700,10 @@ class DQNPlus(DQN, _AnySpaces):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         learner, replay, beta, scaler = self.learner, self._replay, self.beta, self._scaler()
         self._update_learning_rate(learner.policy.optimizer)
-        means: dict[str, float] = {}
+        means, gamma = dict[str, float](), self._current_gamma()
         for _ in range(gradient_steps):
             self._threads.adjust()
-            batch = replay.sample(batch_size, scaler, beta, clips_freaks=self.auto_scale)
+            batch = replay.sample(batch_size, scaler, beta, gamma, clips_freaks=self.auto_scale)
             if self._observed_masks and self.use_masking and (batch.masks is None or replay.n_logged):
                 batch = self._observed_masks.added_to(batch)
             if batch.imitation is not None:
@@ -708,6 +719,8 @@ class DQNPlus(DQN, _AnySpaces):
 
         if replay.uses_beta:
             means["per_beta"] = beta
+        if gamma is not None:
+            means["gamma"] = gamma
         record = self.logger.record
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, value in means.items():

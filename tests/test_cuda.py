@@ -118,6 +118,11 @@ def test_a_model_of_sb3s_dqn_trains_on(tmp_path):
     assert DQNPlus.load(tmp_path / "model", Counter(), device="cuda").learn(40)._n_updates > 6
 
 
+def test_actors_act_on_the_cpu_for_a_learner_on_the_gpu():
+    model = small_model(Lamp, "CnnPolicy", device="cuda", n_actors=2, exploration_final_eps=0, train_freq=1).learn(600)
+    assert (model.policy.device.type, model.replay_buffer.rewards[-50:].mean()) == ("cuda", 1)
+
+
 def test_auto_picks_the_faster_device():
     assert small_model(Counter(), device="auto").learn(40).device.type == "cpu"
     assert small_model(Counter(), device="auto", accelerate=False).device.type == "cuda"

@@ -13,7 +13,18 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_dqnplus import PLAIN_DQN, DQNPlus, MlpPolicy
-from tests.toys import IMAGE, VECTOR, Counter, Noise, assert_same_weights, crashed, small_model, stop_at
+from tests.toys import (
+    IMAGE,
+    VECTOR,
+    Counter,
+    Game,
+    Noise,
+    assert_same_weights,
+    crashed,
+    logged_episode,
+    small_model,
+    stop_at,
+)
 
 
 def rates_used(model, *calls):
@@ -166,3 +177,35 @@ def test_a_run_resumes_exactly_between_bursts_and_with_what_a_callback_turned_ba
     crashed(small_model(Counter(7), checkpoint_dir=tmp_path), 100, 42, ConvertCallback(retune))
     assert_same_weights(small_model(Counter(7), checkpoint_dir=tmp_path, auto_resume=True).learn(100), whole)
     assert whole._n_updates == 21
+
+
+@pytest.mark.parametrize(
+    ("action_space", "kwargs", "horizons"),
+    [
+        (spaces.Discrete(2), {}, [100] * 4),
+        (spaces.Discrete(2), {"gamma_warmup": 0.8, "gamma": 1 - 1 / 32}, [4, 8, 16, 32]),
+        (spaces.Discrete(2), {"gamma_warmup": 0.8, "gamma": 0}, [1] * 4),
+        (spaces.MultiBinary(8), {"gamma": 1 - 1 / 16}, [4, 8, 16, 16]),
+        (spaces.MultiBinary(8), {"gamma_warmup": 0}, [100] * 4),
+    ],
+)
+def test_the_horizon_warms_up_by_equal_factors_and_only_once(action_space, kwargs, horizons):
+    seen = {}
+
+    def note(_, batch, __):
+        seen[model.num_timesteps] = 1 / (1 - batch.discounts[0].item())
+        return 0
+
+    model = small_model(Game(action_space, lambda _: 1), n_steps=1, extra_loss=note, **kwargs)
+    model.learn(100)
+    assert [seen[step] for step in (20, 40, 60, 80)] == pytest.approx(horizons, rel=1e-4)
+    assert model.gamma == kwargs.get("gamma", 0.99)
+    model.learn(100)
+    assert seen[20] == pytest.approx(horizons[-1], rel=1e-4)
+
+
+def test_demonstrations_bring_a_warm_up_of_the_horizon():
+    model = small_model(Counter(5)).add_episodes([logged_episode(Counter(5))], demonstrations=True)
+    assert model.learn(100, stop_at(32)).logger.name_to_value["train/gamma"] == pytest.approx(
+        1 - 0.5 * 0.02 ** (28 / 60)
+    )

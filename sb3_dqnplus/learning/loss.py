@@ -104,7 +104,8 @@ class TDLoss:
         if scale is not None and self._scales_loss:
             objective = objective / (scale.unit * scale.unit)
         if taken.rewards is not None:
-            scaled_rewards = batch.rewards / (batch.rewards.square().mean().sqrt() + TINY)
+            paid = batch.rewards if batch.first_rewards is None else batch.first_rewards
+            scaled_rewards = paid / (paid.square().mean().sqrt() + TINY)
             means["reward_loss"] = (batch.weights * (taken.rewards - scaled_rewards).square()).mean()
             objective = objective + means["reward_loss"]
         for name, weights, losses in (

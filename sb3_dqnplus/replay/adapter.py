@@ -119,12 +119,31 @@ class Replay:
         if self.is_ours:
             self.buffer.rng.bit_generator.state = rng.spawn(1)[0].bit_generator.state
 
-    def sample(self, batch_size: int, normalizer: VecNormalize | None, beta: float, clips_freaks: bool) -> Batch:
+    def sample(
+        self, batch_size: int, normalizer: VecNormalize | None, beta: float, gamma: float | None, clips_freaks: bool
+    ) -> Batch:
+        """:param gamma: For this batch alone, in place of the setting."""
         self._configure()
         if self.is_ours:
             self.buffer.beta, self.buffer.clips_freaks = beta, clips_freaks
-        samples = self.buffer.sample(batch_size, env=normalizer)
+        if gamma is None:
+            samples = self.buffer.sample(batch_size, env=normalizer)
+        else:
+            samples = self._sample_with(gamma, batch_size, normalizer)
         return samples if isinstance(samples, Batch) else self._completed(samples)
+
+    def _sample_with(self, gamma: float, batch_size: int, normalizer: VecNormalize | None) -> Any:
+        if not self.is_ours:
+            raise ValueError(
+                f"{type(self.buffer).__name__} cannot give a `gamma_warmup`. Pass `gamma_warmup=0`, "
+                "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+            )
+        settings = vars(self._config)
+        own, settings["gamma"] = settings["gamma"], gamma
+        try:
+            return self.buffer.sample(batch_size, env=normalizer)
+        finally:
+            settings["gamma"] = own
 
     def _completed(self, samples: Any) -> Batch:
         ones = th.ones_like(samples.rewards)

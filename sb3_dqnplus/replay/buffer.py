@@ -394,7 +394,7 @@ class ReplayBufferPlus(ReplayBuffer):
             of_sequences = join(histories), windows.states, windows.rows, next_rows
             batch.histories, batch.states, batch.rows, batch.next_rows = map(self._as_tensors, of_sequences)
             actions = self.actions.reshape(-1, self.action_dim).take(windows.slots.ravel(), axis=0)
-            batch.history_actions = self._as_tensors(actions)
+            batch.history_actions, batch.first_rewards = map(self._as_tensors, (actions, np.float32(rewards[:, :1])))
         return batch
 
     def _read(self, slots: np.ndarray, next_slots: np.ndarray, env: VecNormalize | None) -> tuple[Any, Any]:

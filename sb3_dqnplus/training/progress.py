@@ -10,6 +10,7 @@ LARGEST_TRIAL = 0.1
 BURST, STEPS_BEFORE_BURSTS = 8, 2000
 # An agent that logs have taught explores no more than this, and is let go of them over this share of its online run.
 MOST_GUIDED_EXPLORATION, GUIDED_SHARE = 0.1, 0.5
+FIRST_HORIZON, LONGEST_WARMING_HORIZON = 2, 1000  # In steps.
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Progress:
     epsilon: Annealing = field(default_factory=Annealing)
     beta: Annealing = field(default_factory=Annealing)
     release: Annealing = field(default_factory=Annealing)  # From the logged actions.
+    horizon: Annealing = field(default_factory=Annealing)
     n_earlier_steps: int = 0  # Those taken before `num_timesteps` last started again.
     call_start: int = 0  # The `num_timesteps` at which the latest call of `learn` began, before any resuming.
     n_collected: int = 0  # Transitions that count towards the warm-up.
@@ -72,7 +74,7 @@ class Progress:
 
     @property
     def annealings(self) -> tuple[Annealing, ...]:
-        return self.epsilon, self.beta, self.release
+        return self.epsilon, self.beta, self.release, self.horizon
 
     def begin(self, is_offline: bool, num_timesteps: int) -> None:
         """Offline updates use up none of the schedules of the online steps that follow them."""
@@ -92,6 +94,13 @@ class Progress:
         """How strongly demonstrations are imitated now, and how conservative the values of logged steps are held."""
         strength = 1.0 if self.is_offline else max(1 - self.release.share / GUIDED_SHARE, 0.0)
         return strength * self.has_demonstrations, strength * self.has_learned_offline
+
+    def warming_gamma(self, gamma: float, warmup: float) -> float:
+        """The horizon, 1 / (1 - gamma), grows by the same factor at each step, as in BBF (Schwarzer et al., 2023)."""
+        if (share := self.horizon.share / warmup) >= 1:
+            return gamma
+        last_horizon = 1 / max(1 - gamma, 1 / LONGEST_WARMING_HORIZON)
+        return min(1 - 1 / (FIRST_HORIZON ** (1 - share) * last_horizon**share), gamma)
 
     def count_rows_added_by_hand(self, n_added: int) -> None:
         self.n_collected += max(n_added - self.n_added_seen, 0)
