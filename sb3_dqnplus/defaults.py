@@ -1,6 +1,7 @@
 """What DQNPlus does about each argument that is left out, given the others. docs/results.md has the evidence."""
 
 import inspect
+import math
 from types import MappingProxyType
 from typing import Any
 
@@ -98,9 +99,8 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     tunes_priorities = any(given[name] is not None for name in OF_PRIORITIES)
     action_space, has_memory = given["action_space"], issubclass(given["policy_class"], MlpLstmPolicy)
     is_large = bool(action_space.shape) and n_joint_actions(action_space) > MOST_WITHOUT_BRANCHES
-    has_branches = (
-        is_large if given["branching"] is None else clean("branching", given["branching"]) and bool(action_space.shape)
-    )
+    is_branching = is_large if given["branching"] is None else clean("branching", given["branching"])
+    has_branches = is_branching and math.prod(action_space.shape) > 1
     n_steps = 1 if has_branches else N_STEPS_WITH_MEMORY if has_memory else ReplayConfig.n_steps
     defaults: dict[str, Any] = {
         **_pace(_sees_images(extractor, given["observation_space"]), has_memory),

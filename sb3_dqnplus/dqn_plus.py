@@ -44,6 +44,7 @@ from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.networks.memory import State
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
+from sb3_dqnplus.networks.scaling import value_scale_of
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.runs import calls, evaluations
@@ -140,7 +141,7 @@ class DQNPlus(DQN, _AnySpaces):
     :param lr_cooldown: Share of each call of `learn`, at its end, over which the learning rate falls to 0. By
         default 1, or 0 if `learning_rate` is given.
     :param gamma_warmup: Share of the run, at its start, over which the discount rises from 0.5 to `gamma`. By default
-        0.6 with branches or demonstrations, and otherwise 0.
+        0.6 for a new network with branches or demonstrations, and otherwise 0.
     :param cut_returns: End an n-step return before an action that the network now holds to be clearly worse than the
         best. On by default, unless `n_steps` is given.
     :param explore_until_reward: Keep the exploration rate at 1 / sqrt(1 + rewards so far that were not 0) or above. On
@@ -370,6 +371,8 @@ class DQNPlus(DQN, _AnySpaces):
         if self.replay_buffer is None:
             self.replay_buffer = building.make_buffer(self, settings)
         self._adapter = adapter.Replay(self.replay_buffer, settings.replay)
+        if self.gamma_warmup:
+            self._adapter.require_ours("give a `gamma_warmup`", "Pass `gamma_warmup=0`, or use")
         policy = building.make_policy(self, settings.network, given)
         if self._device_is_auto and settings.acceleration.uses("device") and self.device.type != "cpu":
             self._prefer_cpu_if_small(policy)
@@ -534,7 +537,7 @@ class DQNPlus(DQN, _AnySpaces):
         """As in SB3, except that a later call does not explore and warm up all over again unless asked to.
 
         :param reset_num_timesteps: By default, only the step count starts again. If True, so do epsilon, beta and the
-            warm-up. If False, nothing does.
+            random steps before `learning_starts`. If False, nothing does.
         """
         if offline.has_no_env(self.env):
             raise ValueError("This model has no `env` to learn in: pass one to `load` or `set_env`.")
@@ -615,7 +618,7 @@ class DQNPlus(DQN, _AnySpaces):
                 "the buffer keeps the observations that VecNormalize receives."
             )
         if is_masked := self.use_masking and masks.has_masks(self.env):
-            replay.require_masks()
+            replay.require_ours("keep the env's action masks", "Pass `use_masking=False`, or use")
         replay.require_room_for_sequences(self.n_actors)
         self.lr_schedule(1)  # One that could not be loaded says so now, before anything has changed.
         self._learns_with_masks, scaler = is_masked or (progress.is_offline and replay.has_logged_masks), self._scaler()
@@ -683,9 +686,12 @@ class DQNPlus(DQN, _AnySpaces):
     def _current_gamma(self) -> float | None:
         """None unless it is warming up."""
         progress, warmup = self._progress, self._settings.training.gamma_warmup
-        if warmup is None:
-            needs_one = progress.has_demonstrations or self._actor.codec.n_branches > 1
-            warmup = defaults.GAMMA_WARMUP * (needs_one and self._replay.is_ours and not progress.has_learned_offline)
+        if progress.default_gamma_warmup is None:  # At the first update. Values that have been learned must stay.
+            scale = value_scale_of(self._actor.policy.q_net)
+            is_new = not (self._n_updates or progress.is_offline or (scale and scale.n_updates))
+            needs_one = self._replay.is_ours and (progress.has_demonstrations or self._actor.codec.n_branches > 1)
+            progress.default_gamma_warmup = defaults.GAMMA_WARMUP * (is_new and needs_one)
+        warmup = progress.default_gamma_warmup if warmup is None else warmup
         return progress.warming_gamma(self.gamma, warmup) if warmup and self._is_learning else None
 
     @override
@@ -813,13 +819,13 @@ class DQNPlus(DQN, _AnySpaces):
         require_same_origin(self.observation_space, env.observation_space)
         super().set_env(env, force_reset)
         self._make_env, self._env_calls = make_env, CallLog()
+        normalization.hand_over(self)
 
     @override
     def get_env(self) -> Any:
         """With `n_actors`, what you set through it also reaches the envs of later actors."""
         is_between_calls = self.n_actors and self.env is not None and not self._feed
         return LoggedEnvs(self.env, self._env_calls) if is_between_calls else self.env
-        normalization.hand_over(self)
 
     def _scaler(self) -> VecNormalize | None:
         """What scales the buffer's raw observations and rewards for the network."""

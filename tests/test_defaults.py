@@ -209,3 +209,12 @@ def test_demonstrations_bring_a_warm_up_of_the_horizon():
     assert model.learn(100, stop_at(32)).logger.name_to_value["train/gamma"] == pytest.approx(
         1 - 0.5 * 0.02 ** (28 / 60)
     )
+
+
+def test_values_that_have_been_learned_get_no_warm_up():
+    trained, copied = (small_model(Game(spaces.MultiBinary(8), np.sum)) for _ in range(2))
+    copied.set_parameters(trained.learn(40).get_parameters())
+    taught_later = small_model(Counter(5)).learn(10_000, stop_at(40))
+    taught_later.add_episodes([logged_episode(Counter(5))], demonstrations=True)
+    for model in (copied, taught_later):
+        assert {"train/gamma", "train/loss"} & model.learn(100).logger.name_to_value.keys() == {"train/loss"}

@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
 from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
+from sb3_dqnplus.networks.hooks import GLOBAL_HOOKS, hooks_of, is_untouched
 from sb3_dqnplus.networks.layers import NoisyLinear
 from sb3_dqnplus.networks.memory import LstmCore
 from sb3_dqnplus.networks.q_network import QNetworkPlus
@@ -26,18 +27,8 @@ PLAIN_MODULES = frozenset(
     | RANDOM_MODULES
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
-_hooks_of = attrgetter(*HOOKS)
 _weight_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 requires_grad, _address = attrgetter("requires_grad"), th.Tensor.data_ptr
-
-
-def is_untouched(module: nn.Module) -> bool:
-    """Whether a call runs the code of the module's class and nothing else."""
-    kind = type(module)
-    overrides = (name for name, value in vars(module).items() if callable(value) and hasattr(kind, name))
-    return not (any(_hooks_of(module)) or any(GLOBAL_HOOKS) or any(overrides))
 
 
 def is_plain(network: nn.Module) -> bool:
@@ -69,7 +60,7 @@ class Fingerprint:
         self.may_be_random = not self.is_plain or any(type(module) in RANDOM_MODULES for module in modules)
         self._is_trained = is_trained
 
-        hooks = [*chain.from_iterable(map(_hooks_of, modules)), *GLOBAL_HOOKS]
+        hooks = [*chain.from_iterable(map(hooks_of, modules)), *GLOBAL_HOOKS]
         # Unknown code may write to its attributes at every call, so those go unwatched.
         namespaces = [vars(module) for module in modules if type(module) in PLAIN_MODULES and not any(hooks)]
         children = [module._modules for module in modules if module._modules]

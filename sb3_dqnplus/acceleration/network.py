@@ -8,10 +8,11 @@ import torch as th
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_dqnplus.acceleration.fingerprint import Fingerprint, is_untouched
+from sb3_dqnplus.acceleration.fingerprint import Fingerprint
 from sb3_dqnplus.acceleration.images import DictFeeder, Feeder
 from sb3_dqnplus.acceleration.tape import Tapes
 from sb3_dqnplus.config import AccelerationConfig
+from sb3_dqnplus.networks.hooks import is_untouched
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.spaces.observations import image_keys
 

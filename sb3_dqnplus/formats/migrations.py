@@ -58,7 +58,7 @@ def upgraded_model(attributes: dict[str, Any]) -> dict[str, Any]:
     if version < 5:
         attributes = BEFORE_FORMAT_5 | {"_buffer_size_is_default": attributes.get("buffer_size") == 10**6} | attributes
     if version < 7:
-        attributes |= {"predict_rewards": False, "recall_actions": False, "gamma_warmup": 0.0}
+        attributes |= {"predict_rewards": False, "recall_actions": False}
     return attributes | {"format_version": MODEL_VERSION}
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from sb3_dqnplus.arguments import require_instance
 from sb3_dqnplus.config import NetworkConfig
-from sb3_dqnplus.networks.heads import Head, gives_returns, head_factory
+from sb3_dqnplus.networks.heads import Head, ImplicitHead, gives_returns, head_factory
+from sb3_dqnplus.networks.hooks import is_untouched
 from sb3_dqnplus.networks.layers import add_layer_norm, make_noisy
 from sb3_dqnplus.networks.memory import LstmCore
 from sb3_dqnplus.networks.scaling import ValueScale, standardizer_for
@@ -100,7 +101,7 @@ class QNetworkPlus(QNetwork):
         features = features if self.standardizer is None else self.standardizer(features)
         features = features if self.core is None else self.core(features)
         layers = self.q_net
-        if tap and self.reward_layer is not None and th.is_grad_enabled():
+        if tap and self.reward_layer is not None and th.is_grad_enabled() and self._may_split_layers():
             features, layers = layers[:-1](features), layers[-1:]
             tap.rewards = self.reward_layer(features)[:, :, None]
         outputs = self.head.outputs(layers, features, tap.fractions if tap else fractions)
@@ -118,6 +119,12 @@ class QNetworkPlus(QNetwork):
         if tap := self._tap():
             tap.outputs, tap.q_values = outputs, q_values
         return q_values
+
+    def _may_split_layers(self) -> bool:
+        """Only if running the last layer apart from the others cannot change what a user's code does."""
+        layers, reward_layer = self.q_net, self.reward_layer
+        is_ours = type(self.head).outputs in (Head.outputs, ImplicitHead.outputs) and type(layers) is nn.Sequential
+        return is_ours and is_untouched(layers) and getattr(layers[-1], "in_features", 0) == reward_layer.in_features  # type: ignore[union-attr]
 
     def _tap(self) -> Tap | None:
         tap = taps.open

@@ -90,11 +90,11 @@ class Replay:
     def uses_beta(self) -> bool:
         return self.is_ours and isinstance(self.buffer.sampler, ProportionalSampler)
 
-    def require_masks(self) -> None:
+    def require_ours(self, deed: str, advice: str = "Use") -> None:
         if not self.is_ours:
             raise ValueError(
-                f"{type(self.buffer).__name__} cannot keep the env's action masks. Pass `use_masking=False`, "
-                "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
+                f"{type(self.buffer).__name__} cannot {deed}. "
+                f"{advice} a subclass of ReplayBufferPlus as `replay_buffer_class`."
             )
 
     def require_room_for_sequences(self, n_actors: int) -> None:
@@ -108,11 +108,7 @@ class Replay:
             )
 
     def add_episodes(self, episodes: Iterable[Steps], are_demonstrations: bool) -> int:
-        if not self.is_ours:
-            raise ValueError(
-                f"{type(self.buffer).__name__} cannot keep logged episodes. "
-                "Use a subclass of ReplayBufferPlus as `replay_buffer_class`."
-            )
+        self.require_ours("keep logged episodes")
         return logged.add(self.buffer, episodes, are_demonstrations)
 
     def seed(self, rng: np.random.Generator) -> None:
@@ -133,11 +129,7 @@ class Replay:
         return samples if isinstance(samples, Batch) else self._completed(samples)
 
     def _sample_with(self, gamma: float, batch_size: int, normalizer: VecNormalize | None) -> Any:
-        if not self.is_ours:
-            raise ValueError(
-                f"{type(self.buffer).__name__} cannot give a `gamma_warmup`. Pass `gamma_warmup=0`, "
-                "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
-            )
+        self.require_ours("give a `gamma_warmup`", "Pass `gamma_warmup=0`, or use")
         settings = vars(self._config)
         own, settings["gamma"] = settings["gamma"], gamma
         try:

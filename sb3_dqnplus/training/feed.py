@@ -49,11 +49,7 @@ def require_possible(model: DQNPlus) -> None:
             "With `n_actors`, each actor builds envs of its own, so `env` must be an id, or a function that makes an "
             "env or a vector env. Or set `n_actors=0`."
         )
-    if not model._replay.is_ours:
-        raise ValueError(
-            f"{type(model.replay_buffer).__name__} cannot keep the steps of several actors apart. Set `n_actors=0`, "
-            "or use a subclass of ReplayBufferPlus as `replay_buffer_class`."
-        )
+    model._replay.require_ours("keep the steps of several actors apart", "Set `n_actors=0`, or use")
     for method, ours in (("predict", model._our_predict), ("_sample_action", steps.sample_action)):
         if getattr(getattr(model, method), "__func__", None) is not ours:
             raise ValueError(

@@ -57,6 +57,7 @@ class Progress:
     has_demonstrations: bool = False
     has_learned_offline: bool = False
     is_offline: bool = False  # In the latest call.
+    default_gamma_warmup: float | None = None  # Until the first update.
     update_credit: float = 0.0
     # Of a rollout that was stopped part way: its steps over all envs, and its episodes.
     rollout_steps: int = 0

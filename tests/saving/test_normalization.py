@@ -43,3 +43,9 @@ def test_without_an_env_it_takes_scaled_observations_and_notices_raw_ones(traine
     assert model.q_values(trained[0].env.normalize_obs(RAW)) == pytest.approx(trained[1], abs=1e-6)
     with pytest.raises(ValueError, match="this observation is raw"):
         model.predict(RAW)
+
+
+def test_set_env_gives_a_new_vec_normalize_the_models_statistics():
+    model = small_model(VecNormalize(make_vec_env(Counter))).learn(40)
+    model.set_env(normalizer := VecNormalize(make_vec_env(Counter)))
+    assert normalizer.obs_rms.mean == pytest.approx(20, abs=0.01)

@@ -3,7 +3,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_dqnplus import DQNPlus
+from sb3_dqnplus import DQNPlus, Head
 from sb3_dqnplus.networks.prediction import predict
 from sb3_dqnplus.spaces.actions import ActionCodec
 from tests.learning.test_learner import batch_of
@@ -138,3 +138,25 @@ def test_with_branches_the_network_also_predicts_rewards_in_units_of_their_size(
     rewards = predict(model.q_net, th.zeros(1, 1)).of(model.actor.codec.on("cpu").to_choices(th.eye(8).long()[:1]))
     assert (model.n_steps, rewards.rewards.item()) == pytest.approx((1, 1), abs=0.05)
     assert "train/reward_loss" not in small_model(env, branching=False).learn(40).logger.name_to_value
+
+
+class Doubling(Head):
+    def outputs(self, layers, features, fractions):
+        return super().outputs(layers, features * 2, fractions)
+
+
+@pytest.mark.parametrize("change", ["head", "hook", "layers"])
+def test_predicting_rewards_gives_way_to_a_users_own_layers(change):
+    model = small_model(Game(spaces.MultiBinary(8), np.sum), head=Doubling if change == "head" else "scalar")
+    if change == "hook":
+        model.q_net.q_net.register_forward_hook(lambda _, __, outputs: outputs + 5)
+    for network in (model.q_net, model.q_net_target) * (change == "layers"):
+        network.q_net = th.nn.Sequential(th.nn.Linear(1, 7), th.nn.Linear(7, 17))
+    learned = predict(model.learn(40).q_net, th.ones(1, 1)).q_values()
+    np.testing.assert_allclose(learned.detach()[0], model.q_values([1.0]), rtol=1e-4, atol=1e-5)
+
+
+def test_parameters_without_the_reward_layer_are_refused_by_name():
+    env = Game(spaces.MultiBinary(8), np.sum)
+    with pytest.raises(ValueError, match="of a network with `predict_rewards=False`"):
+        small_model(env).set_parameters(small_model(env, predict_rewards=False).get_parameters())
