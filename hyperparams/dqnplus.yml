@@ -16,6 +16,8 @@ atari:
   auto_scale: false
   layer_norm: true
   n_timesteps: !!float 1e6
+  # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
+  n_actors: 1
   n_envs: 32
   train_freq: 1
   batch_size: 128

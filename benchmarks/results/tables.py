@@ -80,9 +80,19 @@ def demonstrations() -> Rows:
         yield contender, f"{steps:,}", f"{runs.score.median():.2f}", " / ".join(map("{:.2f}".format, runs.score))
 
 
+def cluster() -> Rows:
+    yield "Seconds to solve CartPole", "Median", "Each seed"
+    for contender, runs in data.read("cluster").groupby("contender"):
+        shown = [
+            "no" if seconds == float("inf") else f"{seconds:.0f}" for seconds in (runs.seconds.median(), *runs.seconds)
+        ]
+        yield contender, shown[0], " / ".join(shown[1:])
+
+
 def markdown(name: str) -> str:
     special = {
-        table.__name__: table for table in (cliffwalk, overestimation, masks, offline, demonstrations, *suite.TABLES)
+        table.__name__: table
+        for table in (cliffwalk, overestimation, masks, offline, demonstrations, cluster, *suite.TABLES)
     }
     if name in speeds.UNITS:
         return data.markdown(speeds.rows(name))

@@ -18,6 +18,8 @@ from sb3_dqnplus.config import AccelerationConfig
 
 SECONDS_BETWEEN_LOOKS = 1.0
 SECONDS_OF_ONE_LOOK = 0.2
+# Of a core, for it to get a thread.
+LEAST_FREE_SHARE, LEAST_FREE_SHARE_BESIDE_ACTORS = 0.5, 0.9
 # Torch does not say whether this is its default. If the user set it, it still holds as the most that we use.
 THREADS_AT_IMPORT = th.get_num_threads()
 
@@ -64,15 +66,19 @@ class ThreadBudget:
         self._config = config
         self._most = 1  # Above 1 only while the number follows the load.
         self.pinned: int | None = None
-        self.may_pin = True
+        self.may_pin, self._least_free_share = True, LEAST_FREE_SHARE
 
     @contextmanager
-    def applied(self, is_small: bool, uses_numpy: bool, must_be_steady: bool) -> Iterator[None]:
+    def applied(
+        self, is_small: bool, uses_numpy: bool, must_be_steady: bool, has_actors: bool = False
+    ) -> Iterator[None]:
         """Use `n_threads` if given, else the user's own setting, else what suits the network. Restore it after.
 
         :param must_be_steady: Keep one number, for this call and later ones, since rounding depends on it.
+        :param has_actors: Then nothing is steady, and a core that is only partly free is left to them.
         """
-        original, must_be_steady = th.get_num_threads(), must_be_steady and self.may_pin
+        original, must_be_steady = th.get_num_threads(), must_be_steady and self.may_pin and not has_actors
+        self._least_free_share = LEAST_FREE_SHARE_BESIDE_ACTORS if has_actors else LEAST_FREE_SHARE
         n_threads = self._config.n_threads or (self.pinned if must_be_steady else None)
         if n_threads is None and self._config.uses("threads") and not _user_has_chosen():
             n_threads = 1 if is_small else min(original, machine.usable_cores())
@@ -100,4 +106,4 @@ class ThreadBudget:
         """On average since the last look."""
         (start, available_then), self._last_look = self._last_look, _look()
         now, available = self._last_look
-        return max(1, min(most, round((available - available_then) / (now - start))))
+        return max(1, min(most, int((available - available_then) / (now - start) + 1 - self._least_free_share)))

@@ -46,7 +46,7 @@ def learn(
             total_timesteps, reset_num_timesteps = plan
         uses_numpy = self.batch_size <= self.learner.fast_update().largest_taped_batch
         is_small_network = is_small(self.policy.q_net, self.batch_size)
-        stack.enter_context(self._threads.applied(is_small_network, uses_numpy, run is not None and not has_actors))
+        stack.enter_context(self._threads.applied(is_small_network, uses_numpy, run is not None, has_actors))
         if self._owes_seeding:
             _seed_loaded_model(self)
         self._progress.begin(is_offline, self.num_timesteps)

@@ -71,6 +71,15 @@ def test_threads_follow_the_free_cores(four_idle_cores):
             assert th.get_num_threads() == expected
 
 
+def test_a_core_that_actors_partly_use_is_left_to_them(four_idle_cores):
+    budget = threads.ThreadBudget(AccelerationConfig())
+    with budget.applied(is_small=False, uses_numpy=False, must_be_steady=True, has_actors=True):
+        for four_idle_cores.n_free, expected in [(1.7, 1), (2.95, 3)]:
+            four_idle_cores.sleep(2)
+            budget.adjust()
+            assert th.get_num_threads() == expected
+
+
 def test_a_run_with_checkpoints_keeps_one_number_of_threads(four_idle_cores, tmp_path):
     four_idle_cores.n_free = 3
     small_model(Noise(IMAGE), "SmallCnnPolicy", checkpoint_dir=tmp_path).learn(8, stop_at(4))
