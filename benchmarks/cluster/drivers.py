@@ -14,7 +14,7 @@ from benchmarks.cluster import hosts
 from benchmarks.simulators import Ledger, n_false_transitions
 
 ENV_ID, N_ACTORS, SPREAD = "CartPole-v1", 2, {"scheduling_strategy": "SPREAD"}
-STEPS_BETWEEN_LOOKS, LONGEST_RACE = 1000, 300.0
+STEPS_BETWEEN_LOOKS, LONGEST_RACE = 1000, 60.0
 
 
 class Referee:
@@ -22,7 +22,7 @@ class Referee:
 
     def __init__(self) -> None:
         self._env, self._start = gym.make(ENV_ID), time.monotonic()
-        self.result = {"seconds": np.inf, "steps": 0}
+        self.result = {"seconds": np.inf, "steps": 0, "best_first_episode": 0.0}
 
     def _play(self, act: Callable[[np.ndarray], Any], seed: int) -> float:
         (obs, _), total, ends = self._env.reset(seed=10_000 + seed), 0.0, ()
@@ -33,10 +33,16 @@ class Referee:
 
     def goes_on(self, act: Callable[[np.ndarray], Any], n_steps: int) -> bool:
         seconds, mark = time.monotonic() - self._start, self._env.spec.reward_threshold
-        if self._play(act, 0) > mark / 2 and np.mean([self._play(act, seed) for seed in range(10)]) >= mark:
-            self.result = {"seconds": round(seconds, 1), "steps": n_steps}
+        first = self._play(act, 0)
+        is_solved = first > mark / 2 and np.mean([self._play(act, seed) for seed in range(10)]) >= mark
+        best = max(first, self.result["best_first_episode"])
+        self.result = {
+            "seconds": round(seconds, 1) if is_solved else np.inf,
+            "steps": n_steps,
+            "best_first_episode": best,
+        }
         self._start = time.monotonic() - seconds
-        return not self.result["steps"] and seconds < LONGEST_RACE
+        return not is_solved and seconds < LONGEST_RACE
 
 
 def ours(seed: int) -> dict[str, Any]:
