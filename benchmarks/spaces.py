@@ -8,7 +8,7 @@ from benchmarks.harness import MICRO, Benchmark, seconds_per_call
 from benchmarks.learning import steps_per_second
 from benchmarks.suite.tasks import Dials
 
-AS_IN_TIANSHOU = {"double_q": True, "loss": "mse"}
+AS_IN_TIANSHOU = {"double_q": True, "loss": "mse", "predict_rewards": False, "recall_actions": False, "gamma_warmup": 0}
 LSTM = {"sequence_length": 32, "burn_in": 0}
 
 

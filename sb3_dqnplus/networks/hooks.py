@@ -1,12 +1,13 @@
 """Tells whether a user has put code around a module."""
 
-from operator import attrgetter
-
 from torch import nn
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
-hooks_of = attrgetter(*HOOKS)
+
+
+def hooks_of(module: nn.Module) -> list[dict]:
+    return [getattr(module, name) for name in HOOKS]  # `torch.compile` cannot follow an `attrgetter`.
 
 
 def is_untouched(module: nn.Module) -> bool:

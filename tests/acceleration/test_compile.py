@@ -35,7 +35,7 @@ def test_compiled_updates_equal_eager_ones_under_a_changing_rate_and_after_a_loa
 
 @pytest.mark.parametrize("space", [MIXED, spaces.MultiDiscrete([2, 3])])
 def test_the_loss_is_one_graph_with_no_reads_back_to_the_host(space):
-    model = small_model(Noise(space), "MultiInputPolicy" if space is MIXED else "MlpPolicy").learn(20)
+    model = small_model(Noise(space), "MultiInputPolicy", predict_rewards=space is not MIXED).learn(20)
     losses, batch = model.learner.fast_update().loss, model.replay_buffer.sample(8)
     th.testing.assert_close(th.compile(losses, backend="eager", fullgraph=True)(batch), losses(batch))
 
