@@ -18,7 +18,7 @@ from sb3_dqnplus import DQNPlus
 TASK = Task(partial(minigrid, "DoorKey-8x8"))
 LEFT, RIGHT, FORWARD, PICK_UP, TOGGLE = 0, 1, 2, 3, 5
 MOVES = [(1, 0), (0, 1), (-1, 0), (0, -1)]
-CONTENDERS = {"Ten": (10, 50_000), "Zero": (0, 200_000)}
+CONTENDERS = {"Ten": (10, 100_000), "Zero": (0, 400_000)}
 
 
 def expert(env: Any, _: Any) -> int:

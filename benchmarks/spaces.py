@@ -33,8 +33,30 @@ def growth(n_dials: int = 6, policy: str = "MlpPolicy", **kwargs: Any) -> dict[s
         }
 
 
-def _named(name: str, **kwargs: Any) -> dict[str, float]:
-    return {f"{name}: {row}": value for row, value in growth(**kwargs).items()}
+def loading(n_episodes: int, is_list: bool) -> dict[str, float]:
+    """Of `add_episodes`, for episodes of 100 steps with 32 numbers an observation."""
+    import resource
+    import time
+
+    import numpy as np
+    import psutil
+    from gymnasium import spaces
+
+    from sb3_dqnplus import DQNPlus
+
+    model = DQNPlus.from_spaces("MlpPolicy", spaces.Box(0, 1, (32,)), spaces.Discrete(2))
+    episode = dict.fromkeys(("actions", "rewards", "terminations", "truncations"), np.zeros(100))
+    episode["observations"] = np.random.default_rng(0).random((101, 32), np.float32)
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    model.add_episodes([episode] * n_episodes if is_list else (episode for _ in range(n_episodes)))
+    return {
+        "µs to load": MICRO * (time.perf_counter() - start),
+        "MB": (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6,
+    }
+
+
+def _named(name: str, measure: Any = growth, **kwargs: Any) -> dict[str, float]:
+    return {f"{name}: {row}": value for row, value in measure(**kwargs).items()}
 
 
 def _beside_tianshou(row: str, theirs: str, workload: str, **kwargs: Any) -> Benchmark:
@@ -58,4 +80,11 @@ BENCHMARKS = {
     "lstm-transitions": _beside_tianshou("LSTM, 512 transitions every 16 steps", "lstm_transitions", "lstm", **LSTM),
     "more-branches": _grown("20 branches", {"n_dials": 20}, {"n_dials": 200}),
     "longer-sequences": _grown("Sequences of 32", _sixteen_sequences(32), _sixteen_sequences(320)),
+    **{
+        f"more-logs-{kind}": _grown(
+            f"100,000 logged steps from a {kind}",
+            *({"measure": loading, "n_episodes": count, "is_list": kind == "list"} for count in (1000, 10_000)),
+        )
+        for kind in ("list", "generator")
+    },
 }

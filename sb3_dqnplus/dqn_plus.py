@@ -713,7 +713,7 @@ class DQNPlus(DQN, _AnySpaces):
             if self._observed_masks and self.use_masking and (batch.masks is None or replay.n_logged):
                 batch = self._observed_masks.added_to(batch)
             if batch.imitation is not None:
-                batch = offline.guided(batch, *self._progress.guidance())
+                batch = offline.guided(batch, self._progress.guidance())
             if not self._progress.n_rewards and batch.rewards.any():
                 self._progress.has_other_rewards = True
             metrics, priorities, are_off_policy = learner.step(batch)

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 6, 4
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 7, 4
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -103,6 +103,8 @@ def upgraded_buffer(saved: dict[str, Any]) -> dict[str, Any]:
     if version < 6:
         saved["settings"] |= {"sequence_length": None, "burn_in": 8}
         saved["state"]["sequences"] = None
+    if version < 7:
+        saved["state"]["best_episodes"] = None
     return saved
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from sb3_dqnplus.config import LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.augmentation import RandomShift
-from sb3_dqnplus.learning.guidance import conservative_losses, margin_losses
+from sb3_dqnplus.learning.guidance import conservative_losses, gap_penalties, margin_losses
 from sb3_dqnplus.learning.passes import Passes, SequencePasses
 from sb3_dqnplus.learning.targets import Greedy, Munchausen, legal
 from sb3_dqnplus.networks.heads import CategoricalHead, Distribution, Head, LossOutput, QuantileHead
@@ -75,18 +75,18 @@ class TDLoss:
         prediction = passes.now(online, fractions)
         # Select as when acting: without dropout, and without moving batch norm's statistics.
         self._policy.set_training_mode(False)
-        discounts = (1 - batch.dones) * batch.discounts
+        discounts, taken = (1 - batch.dones) * batch.discounts, prediction.of(choices)
         with th.no_grad():
-            all_q_values = prediction.q_values()
-            rewards, future = self._look_ahead(batch, passes, choices, masks, all_q_values, next_fractions)
-            targets = Distribution(rewards + discounts * future.returns, future.probabilities)
-
-        taken = prediction.of(choices)
-        output = self._head_loss(taken, targets, None if fractions is None else passes.used_now(fractions))
-        with th.no_grad():
-            q_values, mean_targets = taken.q_values(), targets.mean()
-            td_errors = (mean_targets - q_values).abs()
+            all_q_values, q_values = prediction.q_values(), taken.q_values()
             gaps = prediction.of(codec.best(legal(all_q_values, masks))).q_values() - q_values
+            rewards, future = self._look_ahead(batch, passes, choices, masks, all_q_values, next_fractions)
+            if batch.conservatism is not None and not self._config.munchausen:  # That widens the gaps itself.
+                rewards = rewards - batch.conservatism * gap_penalties(gaps, 1.0 if scale is None else scale.unit)
+            targets = Distribution(rewards + discounts * future.returns, future.probabilities)
+            mean_targets = targets.mean()
+            td_errors = (mean_targets - q_values).abs()
+
+        output = self._head_loss(taken, targets, None if fractions is None else passes.used_now(fractions))
         means = {
             "loss": (batch.weights * output.losses).mean(),
             "mean_q": q_values.mean(),

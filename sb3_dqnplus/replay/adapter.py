@@ -107,9 +107,9 @@ class Replay:
                 "of `burn_in + sequence_length` steps for each env."
             )
 
-    def add_episodes(self, episodes: Iterable[Steps], are_demonstrations: bool) -> int:
+    def add_episodes(self, episodes: Iterable[Steps], are_demonstrations: bool, n_episodes: int) -> int:
         self.require_ours("keep logged episodes")
-        return logged.add(self.buffer, episodes, are_demonstrations)
+        return logged.add(self.buffer, episodes, are_demonstrations, n_episodes)
 
     def seed(self, rng: np.random.Generator) -> None:
         if self.is_ours:

@@ -21,6 +21,7 @@ from sb3_dqnplus.data import Batch, Steps
 from sb3_dqnplus.formats import migrations
 from sb3_dqnplus.formats.pickles import Portable
 from sb3_dqnplus.replay import freaks, mixing, n_step
+from sb3_dqnplus.replay.best_episodes import BestEpisodes
 from sb3_dqnplus.replay.samplers import SAMPLERS, Sampler, checked_draw, make_sampler
 from sb3_dqnplus.replay.sequences import Sequences, Windows
 from sb3_dqnplus.replay.stores import ArrayStore, make_store
@@ -32,7 +33,7 @@ CPU = th.device("cpu")
 COLUMNS = ("actions", "rewards", "dones", "timeouts", "off_policy")
 # These are in the state dict, or are made anew from it.
 CONTENTS = {*COLUMNS, "rng", "_streams", "_stores", "_illegal", "_layouts", "_sampler", "_sampler_settings"}
-CONTENTS |= {"_largest_rewards", "_sequences", "default_streams"}
+CONTENTS |= {"_largest_rewards", "_sequences", "default_streams", "_best_episodes"}
 
 
 def _setting(name: str) -> Any:
@@ -102,6 +103,7 @@ class ReplayBufferPlus(ReplayBuffer):
         self._illegal: ArrayStore | None = None  # Slots that were never given masks hold zeros: all is legal.
         self._streams = Streams(self.capacity)
         self._sequences: Sequences | None = None
+        self._best_episodes: BestEpisodes | None = None
 
     @property
     def capacity(self) -> int:
@@ -245,6 +247,8 @@ class ReplayBufferPlus(ReplayBuffer):
         gaps = self._streams.add(streams, contents(obs, count), contents(next_obs, count), dones)
         if self._sequences:
             self._sequences.add(gaps)
+        if self._best_episodes:
+            self._best_episodes.add(self._streams, streams, gaps, rewards, dones)
         sampler.add(count)
         self._move_position()
 
@@ -258,6 +262,12 @@ class ReplayBufferPlus(ReplayBuffer):
         """Give the steps just added the states, a row for each, that a recurrent network had before it saw them."""
         if self.config.sequence_length:
             self._indexed().add_states(states, self.config.sequence_length)
+
+    def compare_episodes_with(self, scores: Iterable[float]) -> None:
+        """From now on, mark the steps of episodes that are about the best, among its own and those with `scores`."""
+        self._best_episodes = self._best_episodes or BestEpisodes(np.full(self.capacity, -np.inf))
+        for score in scores:
+            self._best_episodes.count(score)
 
     def _indexed(self) -> Sequences:
         self._sequences = self._sequences or Sequences(self._streams)
@@ -388,6 +398,8 @@ class ReplayBufferPlus(ReplayBuffer):
         batch.sampled_at = self.n_added
         if self._illegal:
             batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
+        if self._best_episodes:
+            batch.imitation = self._as_tensors(np.float32(self._best_episodes.include(slots[:, None])))
         if self.action_dim > 1 and not batch.actions.is_floating_point():
             batch = batch._replace(actions=batch.actions.long())
         if windows:
@@ -452,6 +464,8 @@ class ReplayBufferPlus(ReplayBuffer):
             "largest_rewards": self._largest_rewards,
             "streams": self._streams.state_dict(),
             "sequences": self._sequences and self._sequences.state_dict(),
+            "best_episodes": self._best_episodes
+            and vars(self._best_episodes) | {"scores": self._best_episodes.scores[:n_stored]},
             "sampler": sampler.state_dict() if self._has_plain_sampler else Portable(sampler),
             "is_sampler_assigned": self._is_sampler_assigned,
             "rng": self.rng,
@@ -473,6 +487,8 @@ class ReplayBufferPlus(ReplayBuffer):
         self._largest_rewards = state["largest_rewards"]
         if state["sequences"]:  # While the streams are empty, there is nothing for it to work out.
             self._indexed().load_state_dict(state["sequences"])
+        if best := state["best_episodes"]:
+            self._best_episodes = BestEpisodes(**best | {"scores": np.resize(best["scores"], self.capacity)})
         self._streams.load_state_dict(state["streams"])
         self._move_position()
         self.rng, sampler = state["rng"], state["sampler"]

@@ -8,19 +8,29 @@ from sb3_dqnplus.data import Steps
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 
 STREAM = "logged"
+MOST_FORESEEN = 32  # Episodes for each that has been read.
 
 
-def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: bool) -> int:
-    """Add all of `episodes`, or if one raises an error, none. Return how many transitions they have."""
+def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: bool, n_episodes: int) -> int:
+    """Add all of `episodes`, or if one raises an error, none. Return how many transitions they have.
+
+    :param n_episodes: How many there are, or 0 if that is not known.
+    """
     buffer = owner.logged or ReplayBufferPlus(1, owner.observation_space, owner.action_space, owner.device, seed=0)
     buffer.config, buffer.handle_timeout_termination = owner.config, owner.handle_timeout_termination
-    n_before = buffer.n_added
+    n_before, scores = buffer.n_added, []
     with buffer.all_or_nothing():
         for steps in episodes:
             if buffer.capacity <= (n_needed := buffer.n_added + len(steps.rewards)):
-                buffer.grow(2 * n_needed)
+                # Growing copies the buffer, so once the first episodes show how long they are, make room for all.
+                n_read = len(scores) + 1
+                n_to_come = (n_needed - n_before) * (n_episodes - n_read) // n_read
+                buffer.grow(2 * (n_needed + (n_to_come if n_read <= n_episodes <= MOST_FORESEEN * n_read else 0)))
             buffer.add_steps(steps, [STREAM] * len(steps.rewards))
+            scores.append(float(np.sum(steps.rewards)))
     if n_new := buffer.n_added - n_before:
         owner.logged = buffer
         buffer.demonstrations = np.append(buffer.demonstrations, np.full(n_new, are_demonstrations))
+        if are_demonstrations:
+            owner.compare_episodes_with(scores)
     return n_new

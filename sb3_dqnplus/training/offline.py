@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from itertools import accumulate
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_dqnplus.saving.normalization import STATISTICS
 from sb3_dqnplus.spaces.layouts import ENV_SPACE
 from sb3_dqnplus.spaces.observations import split
 from sb3_dqnplus.training.loop import Failure
+from sb3_dqnplus.training.progress import Guidance
 from sb3_dqnplus.vec_envs.no_env import NoEnv
 from sb3_dqnplus.vec_envs.plain import with_plain_observations
 
@@ -54,7 +56,7 @@ def add_episodes(model: DQNPlus, episodes: Any, are_demonstrations: bool) -> Non
                 _count_in(moments, steps, normalizer.gamma)
             yield steps if model.use_masking else steps._replace(masks=None, next_masks=None)
 
-    if model._replay.add_episodes(read(), are_demonstrations) and are_demonstrations:
+    if model._replay.add_episodes(read(), are_demonstrations, length_hint(episodes)) and are_demonstrations:
         model._progress.has_demonstrations = True
         model._progress.release.restart(model.num_timesteps)
     if moments:
@@ -68,10 +70,15 @@ def _count_in(moments: dict[str, Any], episode: Steps, gamma: float) -> None:
     moments["ret_rms"].update(np.array([*accumulate(episode.rewards.tolist(), lambda total, new: gamma * total + new)]))
 
 
-def guided(batch: Batch, imitation: float, conservatism: float) -> Batch:
-    """With its logged steps' extra losses at these strengths. A loss that has none is not computed."""
-    strengths = {"imitation": imitation, "conservatism": conservatism}
-    return batch._replace(**{name: each * getattr(batch, name) if each else None for name, each in strengths.items()})
+def guided(batch: Batch, strengths: Guidance) -> Batch:
+    """With its extra losses at these strengths. A loss that has none is not computed."""
+    imitation = conservatism = None
+    if batch.imitation is not None and (strengths.imitation or strengths.self_imitation):
+        of_each = np.where(batch.indices[:, None] < 0, strengths.imitation, strengths.self_imitation)
+        imitation = batch.imitation * batch.imitation.new_tensor(of_each)
+    if batch.conservatism is not None and strengths.conservatism:
+        conservatism = strengths.conservatism * batch.conservatism
+    return batch._replace(imitation=imitation, conservatism=conservatism)
 
 
 def run(self: DQNPlus, n_updates: int, callback: BaseCallback, log_interval: int | None, keeper: Any) -> None:

@@ -1,7 +1,7 @@
 """How far a run has come: in its warm-up, its schedules and its rollout. It lasts across calls of `learn`."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 # Earlier steps that would make up less than this share of the run were only a trial of it.
 LARGEST_TRIAL = 0.1
@@ -11,6 +11,14 @@ BURST, STEPS_BEFORE_BURSTS = 8, 2000
 # An agent that logs have taught explores no more than this, and is let go of them over this share of its online run.
 MOST_GUIDED_EXPLORATION, GUIDED_SHARE = 0.1, 0.5
 FIRST_HORIZON, LONGEST_WARMING_HORIZON = 2, 1000  # In steps.
+
+
+class Guidance(NamedTuple):
+    """How strongly demonstrations and the agent's own best episodes are imitated, and logged values held down."""
+
+    imitation: float
+    self_imitation: float
+    conservatism: float
 
 
 @dataclass
@@ -91,10 +99,9 @@ class Progress:
             return min(scheduled, MOST_GUIDED_EXPLORATION)
         return scheduled if self.has_other_rewards else max(scheduled, (1 + self.n_rewards) ** -0.5)
 
-    def guidance(self) -> tuple[float, float]:
-        """How strongly demonstrations are imitated now, and how conservative the values of logged steps are held."""
+    def guidance(self) -> Guidance:
         strength = 1.0 if self.is_offline else max(1 - self.release.share / GUIDED_SHARE, 0.0)
-        return strength * self.has_demonstrations, strength * self.has_learned_offline
+        return Guidance(strength * self.has_demonstrations, 1 - self.release.share, strength * self.has_learned_offline)
 
     def warming_gamma(self, gamma: float, warmup: float) -> float:
         """The horizon, 1 / (1 - gamma), grows by the same factor at each step, as in BBF (Schwarzer et al., 2023)."""

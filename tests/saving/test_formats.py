@@ -142,6 +142,13 @@ def test_format_7_opens_with_its_recalled_action_and_its_reward_layer():
     assert flat(model.q_net.reward_layer.bias) == pytest.approx([-0.220312, 0.400987], abs=1e-5)
 
 
+def test_buffer_format_7_opens_with_its_demonstrations_and_best_episodes():
+    model = DQNPlus("MlpPolicy", Counter(3), device="cpu")
+    model.load_replay_buffer(FIXTURES / "buffer_v7.pkl")
+    assert flat(everything(model.replay_buffer).imitation) == [1] * 15 + [0]
+    assert model.replay_buffer.logged.demonstrations.tolist() == [True, True]
+
+
 @pytest.mark.filterwarnings("ignore:The envs were those of actors")
 def test_checkpoint_format_4_gives_new_actors_what_was_asked_of_the_old(tmp_path):
     shutil.copy(FIXTURES / "checkpoint_v4.zip", tmp_path / "checkpoint.zip")

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch as th
@@ -6,8 +8,8 @@ from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_dqnplus import DQNPlus, ReplayBufferPlus, make_report, read_run
-from sb3_dqnplus.learning.guidance import conservative_losses, margin_losses
+from sb3_dqnplus import DQNPlus, ReplayBufferPlus, Steps, make_report, read_run
+from sb3_dqnplus.learning.guidance import conservative_losses, gap_penalties, margin_losses
 from sb3_dqnplus.spaces.branches import Branches
 from tests.test_contract import GRID, Case
 from tests.toys import (
@@ -18,6 +20,7 @@ from tests.toys import (
     Noise,
     assert_same_weights,
     crash_at,
+    everything,
     flat,
     logged_episode,
     small_model,
@@ -41,6 +44,32 @@ def test_the_two_losses_by_hand():
     assert flat(margin_losses(*arguments)) == pytest.approx([(0.2 + 0.5 + 0) / 2])
     expected = [0.2 * 0.05 * np.log1p(np.exp(gap / 0.05)) for gap in (0.2, -3)]
     assert flat(conservative_losses(*arguments)) == pytest.approx([np.mean(expected)])
+
+
+def test_offline_an_action_that_trails_the_best_is_pushed_further_behind():
+    assert flat(gap_penalties(th.tensor([0, 0.1, 5]), 2.0)) == pytest.approx([0, 0.09, 0.18])
+    model = small_model(bandit(), auto_scale=False, learning_rate=0).add_episodes(pulls(bandit(), range(3)))
+    batch, q_values = model.replay_buffer.logged.transitions([0, 1, 2]), model.q_values([0.0])
+    plain, held = (
+        model.learner.fast_update().loss(batch._replace(conservatism=each)).targets for each in (None, th.ones(3, 1))
+    )
+    assert flat(plain - held) == pytest.approx(0.9 * np.minimum(q_values.max() - q_values, 0.1), abs=1e-6)
+
+
+def test_the_agents_own_episodes_are_imitated_while_they_are_about_the_best():
+    model = small_model(Counter(), buffer_size=8).add_episodes([logged_episode(Counter(2, 50))], demonstrations=True)
+    buffer = model.replay_buffer
+
+    def add(stream, place, reward, done=False):
+        buffer.add_steps(Steps(np.float32([[place]]), [0], [reward], np.float32([[place + 1]]), [done]), [stream])
+        return flat(everything(pickle.loads(pickle.dumps(buffer))).imitation)
+
+    add("poor", 0, 0), add("good", 0, 90), add("poor", 1, 0, done=True)
+    assert add("good", 1, 6, done=True) == [0, 1, 0, 1]
+    add("broken", 0, 90), add("better", 0, 100)
+    assert add("broken", 7, 9, done=True) == [0, 1, 0, 1, 0, 0, 0]
+    add("better", 1, 1)
+    assert add("better", 2, 1, done=True) == [1, 0, 0, 0, 0, 1, 0, 1]
 
 
 def test_offline_it_picks_the_best_logged_action_and_distrusts_the_others():
