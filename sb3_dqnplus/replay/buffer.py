@@ -61,6 +61,7 @@ class ReplayBufferPlus(ReplayBuffer):
     may_shrink = False  # If no one chose its size.
     logged: ReplayBufferPlus | None = None  # Its model's logged episodes, which are saved with it.
     demonstrations = np.zeros(0, bool)  # For each slot of such a buffer, whether its action is to be imitated.
+    demonstrated_scores: Sequence[float] = ()  # The lowest and the highest of those episodes.
 
     def __init__(
         self,
@@ -244,11 +245,13 @@ class ReplayBufferPlus(ReplayBuffer):
             store.write(slots, streams, obs[key], next_obs[key])
         if self._illegal:
             self._illegal.write(slots, streams, *illegal)
+        if self.logged and self.logged.demonstrated_scores:
+            self._best_episodes = self._best_episodes or BestEpisodes(self._streams)
         gaps = self._streams.add(streams, contents(obs, count), contents(next_obs, count), dones)
         if self._sequences:
             self._sequences.add(gaps)
         if self._best_episodes:
-            self._best_episodes.add(self._streams, streams, gaps, rewards, dones)
+            self._best_episodes.add(streams, gaps, rewards, dones)
         sampler.add(count)
         self._move_position()
 
@@ -262,12 +265,6 @@ class ReplayBufferPlus(ReplayBuffer):
         """Give the steps just added the states, a row for each, that a recurrent network had before it saw them."""
         if self.config.sequence_length:
             self._indexed().add_states(states, self.config.sequence_length)
-
-    def compare_episodes_with(self, scores: Iterable[float]) -> None:
-        """From now on, mark the steps of episodes that are about the best, among its own and those with `scores`."""
-        self._best_episodes = self._best_episodes or BestEpisodes(np.full(self.capacity, -np.inf))
-        for score in scores:
-            self._best_episodes.count(score)
 
     def _indexed(self) -> Sequences:
         self._sequences = self._sequences or Sequences(self._streams)
@@ -398,8 +395,8 @@ class ReplayBufferPlus(ReplayBuffer):
         batch.sampled_at = self.n_added
         if self._illegal:
             batch.masks, batch.next_masks = (self._as_tensors(~side) for side in self._illegal.read(slots, last_slots))
-        if self._best_episodes:
-            batch.imitation = self._as_tensors(np.float32(self._best_episodes.include(slots[:, None])))
+        if self._best_episodes and self.logged and (scores := self.logged.demonstrated_scores):
+            batch.imitation = self._as_tensors(np.float32(self._best_episodes.include(slots[:, None], scores)))
         if self.action_dim > 1 and not batch.actions.is_floating_point():
             batch = batch._replace(actions=batch.actions.long())
         if windows:
@@ -464,8 +461,7 @@ class ReplayBufferPlus(ReplayBuffer):
             "largest_rewards": self._largest_rewards,
             "streams": self._streams.state_dict(),
             "sequences": self._sequences and self._sequences.state_dict(),
-            "best_episodes": self._best_episodes
-            and vars(self._best_episodes) | {"scores": self._best_episodes.scores[:n_stored]},
+            "best_episodes": self._best_episodes and self._best_episodes.state_dict(n_stored),
             "sampler": sampler.state_dict() if self._has_plain_sampler else Portable(sampler),
             "is_sampler_assigned": self._is_sampler_assigned,
             "rng": self.rng,
@@ -487,8 +483,9 @@ class ReplayBufferPlus(ReplayBuffer):
         self._largest_rewards = state["largest_rewards"]
         if state["sequences"]:  # While the streams are empty, there is nothing for it to work out.
             self._indexed().load_state_dict(state["sequences"])
-        if best := state["best_episodes"]:
-            self._best_episodes = BestEpisodes(**best | {"scores": np.resize(best["scores"], self.capacity)})
+        if state["best_episodes"]:
+            self._best_episodes = BestEpisodes(self._streams)
+            self._best_episodes.load_state_dict(state["best_episodes"])
         self._streams.load_state_dict(state["streams"])
         self._move_position()
         self.rng, sampler = state["rng"], state["sampler"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from sb3_dqnplus.data import Steps
+from sb3_dqnplus.replay.best_episodes import extremes
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 
 STREAM = "logged"
@@ -18,7 +19,7 @@ def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: 
     """
     buffer = owner.logged or ReplayBufferPlus(1, owner.observation_space, owner.action_space, owner.device, seed=0)
     buffer.config, buffer.handle_timeout_termination = owner.config, owner.handle_timeout_termination
-    n_before, scores = buffer.n_added, []
+    n_before, scores = buffer.n_added, list[float]()
     with buffer.all_or_nothing():
         for steps in episodes:
             if buffer.capacity <= (n_needed := buffer.n_added + len(steps.rewards)):
@@ -32,5 +33,5 @@ def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: 
         owner.logged = buffer
         buffer.demonstrations = np.append(buffer.demonstrations, np.full(n_new, are_demonstrations))
         if are_demonstrations:
-            owner.compare_episodes_with(scores)
+            buffer.demonstrated_scores = extremes([*buffer.demonstrated_scores, *scores])
     return n_new

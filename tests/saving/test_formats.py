@@ -145,8 +145,8 @@ def test_format_7_opens_with_its_recalled_action_and_its_reward_layer():
 def test_buffer_format_7_opens_with_its_demonstrations_and_best_episodes():
     model = DQNPlus("MlpPolicy", Counter(3), device="cpu")
     model.load_replay_buffer(FIXTURES / "buffer_v7.pkl")
-    assert flat(everything(model.replay_buffer).imitation) == [1] * 15 + [0]
-    assert model.replay_buffer.logged.demonstrations.tolist() == [True, True]
+    assert flat(everything(model.replay_buffer).imitation) == [1, 1, 1, 0, 0, 0, 1, 1, 1, 0]
+    assert model.replay_buffer.logged.demonstrations.tolist() == [True] * 3
 
 
 @pytest.mark.filterwarnings("ignore:The envs were those of actors")

@@ -70,6 +70,20 @@ def test_the_agents_own_episodes_are_imitated_while_they_are_about_the_best():
     assert add("broken", 7, 9, done=True) == [0, 1, 0, 1, 0, 0, 0]
     add("better", 1, 1)
     assert add("better", 2, 1, done=True) == [1, 0, 0, 0, 0, 1, 0, 1]
+    assert add("lucky", 0, 150, done=True) == [0] * 8
+    buffer.reset()
+    add("poor", 0, 0, done=True)
+    assert add("good", 0, 99, done=True) == [0, 1]
+
+
+@pytest.mark.parametrize("reward", [0.1, -0.01, -1])
+def test_neither_rounding_nor_the_tail_of_an_episode_counts_as_a_better_score(reward):
+    model = small_model(Counter(20, reward)).learn(16)
+    model.add_episodes([logged_episode(Counter(20, reward))], demonstrations=True).learn(44, reset_num_timesteps=False)
+    assert not everything(model.replay_buffer).imitation.any()
+    model.env.envs[0].unwrapped.reward -= 1
+    imitation = everything(model.learn(20).replay_buffer).imitation
+    assert flat(imitation) == [0] * 20 + [1] * 40 + [0] * 20
 
 
 def test_offline_it_picks_the_best_logged_action_and_distrusts_the_others():
