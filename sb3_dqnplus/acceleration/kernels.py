@@ -205,6 +205,7 @@ KERNELS: dict[Any, Callable[..., Calls | None]] = {
     aten.div.Scalar: _elementwise(np.divide),
     aten.div.Tensor: _elementwise(np.divide),
     aten.clamp.Tensor: _clamp,
+    aten.clamp.default: _clamp,
     aten.mul.Tensor: _elementwise(np.multiply),
     aten.neg.default: _elementwise(np.negative),
     aten.sqrt.default: _elementwise(np.sqrt),

@@ -101,7 +101,8 @@ class Progress:
 
     def guidance(self) -> Guidance:
         strength = 1.0 if self.is_offline else max(1 - self.release.share / GUIDED_SHARE, 0.0)
-        return Guidance(strength * self.has_demonstrations, 1 - self.release.share, strength * self.has_learned_offline)
+        is_taught = self.has_demonstrations
+        return Guidance(strength * is_taught, (1 - self.release.share) * is_taught, strength * self.has_learned_offline)
 
     def warming_gamma(self, gamma: float, warmup: float) -> float:
         """The horizon, 1 / (1 - gamma), grows by the same factor at each step, as in BBF (Schwarzer et al., 2023)."""

@@ -91,6 +91,7 @@ def test_offline_it_picks_the_best_logged_action_and_distrusts_the_others():
     model = DQNPlus.from_spaces("MlpPolicy", VECTOR, env.action_space, **FAST)
     q_values = model.add_episodes(pulls(env, [0, 0, 0, 1, 2])).learn_offline(300).q_values([0.0])
     assert (q_values[2] > q_values[0] > q_values[1], q_values[3] < q_values[2]) == (True, True)
+    assert "train/margin_loss" not in model.learn_offline(1, log_interval=None).logger.name_to_value
     with pytest.raises(ValueError, match="has no `env` to learn in"):
         model.learn(10)
 
