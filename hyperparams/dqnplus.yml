@@ -15,11 +15,12 @@ atari:
   policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
   auto_scale: false
   layer_norm: true
-  n_timesteps: !!float 1e6
+  n_timesteps: !!float 1.8e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32
-  train_freq: 1
+  # The actor takes about as long for these 64 steps as the learner does for one update.
+  train_freq: 2
   batch_size: 128
   buffer_size: 500000
   learning_starts: 10000
@@ -30,7 +31,7 @@ atari:
   support: [-4, 16]
   double_q: false
   prioritized: false
-  target_update_interval: 2000
+  target_update_interval: 4000
   exploration: epsilon_greedy
   exploration_fraction: 0.04
   exploration_final_eps: 0.01

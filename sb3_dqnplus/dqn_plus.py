@@ -20,7 +20,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import get_parameters_by_name, update_learning_rate
+from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -44,7 +44,6 @@ from sb3_dqnplus.formats import files
 from sb3_dqnplus.learning.learner import Learner
 from sb3_dqnplus.networks.memory import State
 from sb3_dqnplus.networks.policies import ALIASES, COUNTERPARTS
-from sb3_dqnplus.networks.scaling import value_scale_of
 from sb3_dqnplus.replay import adapter
 from sb3_dqnplus.replay.buffer import ReplayBufferPlus
 from sb3_dqnplus.runs import calls, evaluations
@@ -55,7 +54,7 @@ from sb3_dqnplus.spaces.actions import EnvActions
 from sb3_dqnplus.spaces.layouts import layout_of, require_same_origin
 from sb3_dqnplus.spaces.observations import Observations
 from sb3_dqnplus.spaces.observed_masks import ObservedMasks
-from sb3_dqnplus.training import feed, loop, offline, steps
+from sb3_dqnplus.training import feed, loop, offline, steps, updates
 from sb3_dqnplus.training.progress import Progress
 from sb3_dqnplus.vec_envs import makers, masks
 from sb3_dqnplus.vec_envs.endings import Stepper
@@ -591,18 +590,6 @@ class DQNPlus(DQN, _AnySpaces):
         return cls(policy, offline.no_envs(observation_space, action_space, n_envs), **kwargs)
 
     @override
-    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
-        remaining, given = self._current_progress_remaining, self.learning_rate
-        rate = self.lr_schedule(remaining)
-        # If the two differ, the user has replaced `lr_schedule`.
-        if self._is_learning and self.lr_cooldown and rate == (given(remaining) if callable(given) else given):
-            rollout_start = self.num_timesteps - self.train_freq.frequency * self.n_envs
-            rate *= self._progress.cooling(self.lr_cooldown, rollout_start, self._total_timesteps)
-        self.logger.record("train/learning_rate", rate)
-        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            update_learning_rate(optimizer, rate)
-
-    @override
     def _setup_learn(
         self,
         total_timesteps: int,
@@ -648,6 +635,8 @@ class DQNPlus(DQN, _AnySpaces):
     collect_rollouts = loop.collect_rollouts
     _sample_action = steps.sample_action
     _store_transition = steps.store_transition
+    train = updates.train
+    _update_learning_rate = updates.update_learning_rate
 
     @override
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
@@ -683,17 +672,6 @@ class DQNPlus(DQN, _AnySpaces):
         first = self.per_beta
         return first + (1 - first) * self._progress.beta.share
 
-    def _current_gamma(self) -> float | None:
-        """None unless it is warming up."""
-        progress, warmup = self._progress, self._settings.training.gamma_warmup
-        if progress.default_gamma_warmup is None:  # At the first update. Values that have been learned must stay.
-            scale = value_scale_of(self._actor.policy.q_net)
-            is_new = not (self._n_updates or progress.is_offline or (scale and scale.n_updates))
-            needs_one = self._replay.is_ours and (progress.has_demonstrations or self._actor.codec.n_branches > 1)
-            progress.default_gamma_warmup = defaults.GAMMA_WARMUP * (is_new and needs_one)
-        warmup = progress.default_gamma_warmup if warmup is None else warmup
-        return progress.warming_gamma(self.gamma, warmup) if warmup and self._is_learning else None
-
     @override
     def _on_step(self) -> None:
         self._n_calls += 1
@@ -701,36 +679,6 @@ class DQNPlus(DQN, _AnySpaces):
         if not self._is_collecting:  # A rollout makes its target updates at its end.
             self.learner.update_target()
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    @override
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        learner, replay, beta, scaler = self.learner, self._replay, self.beta, self._scaler()
-        self._update_learning_rate(learner.policy.optimizer)
-        means, gamma = dict[str, float](), self._current_gamma()
-        for _ in range(gradient_steps):
-            self._threads.adjust()
-            batch = replay.sample(batch_size, scaler, beta, gamma, clips_freaks=self.auto_scale)
-            if self._observed_masks and self.use_masking and (batch.masks is None or replay.n_logged):
-                batch = self._observed_masks.added_to(batch)
-            if batch.imitation is not None:
-                batch = offline.guided(batch, self._progress.guidance())
-            if not self._progress.n_rewards and batch.rewards.any():
-                self._progress.has_other_rewards = True
-            metrics, priorities, are_off_policy = learner.step(batch)
-            self._n_updates += 1
-            replay.update_priorities(batch, priorities, self._current_progress_remaining)
-            replay.mark_off_policy(batch, are_off_policy)
-            for name, value in metrics.items():
-                means[name] = means.get(name, 0.0) + value / gradient_steps
-
-        if replay.uses_beta:
-            means["per_beta"] = beta
-        if gamma is not None:
-            means["gamma"] = gamma
-        record = self.logger.record
-        record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in means.items():
-            record(f"train/{name}", value)
 
     # Saving. Opening any of these files runs pickle.
 

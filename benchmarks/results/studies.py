@@ -25,19 +25,20 @@ class Run(NamedTuple):
 MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
 # SB3's wrapper skips frames itself. It is spared the zoo's evaluations, so that all its time goes to training.
 SB3_ATARI = ("--env-kwargs", "frameskip:1", "--eval-freq", "-1")
-ALONE = ("-params", "n_actors:0")
+# The recipe with no actor, and about as many updates on fewer steps.
+ALONE = ("-n", "1000000", "-params", "n_actors:0", "train_freq:1", "target_update_interval:2000")
 NOT_STICKY = (*ALONE, "--env-kwargs", "repeat_action_probability:0")
 FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        Run(MS_PACMAN, "DQNPlus", ALONE, [1, 2, 3, 8191]),
-        Run(MS_PACMAN, "DQNPlus with its actor", seeds=[1]),
-        Run(MS_PACMAN, "DQNPlus, not sticky", NOT_STICKY, [1]),
-        Run(MS_PACMAN, "DQNPlus, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
+        *(Run(game, "DQNPlus", ("--eval-freq", "-1"), [1]) for game in (MS_PACMAN, *OTHER_GAMES)),
+        Run(MS_PACMAN, "DQNPlus alone", ALONE, [1, 2, 3, 8191]),
+        Run(MS_PACMAN, "DQNPlus alone, not sticky", NOT_STICKY, [1]),
+        Run(MS_PACMAN, "DQNPlus alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
         # SB3 gets the steps that fill an hour or more, and about 20 minutes.
         Run(MS_PACMAN, "SB3", (*SB3_ATARI, "-n", "470000"), [1]),
-        *(Run(game, "DQNPlus", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
+        *(Run(game, "DQNPlus alone", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
         *(Run(game, "SB3", (*SB3_ATARI, "-n", "205000"), [1]) for game in OTHER_GAMES),
         Run("MsPacmanMean-v0", "DQNPlus", seeds=[1]),
     ],
