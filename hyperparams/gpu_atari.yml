@@ -1,4 +1,4 @@
-# The `atari` recipe scaled up for a GPU: the usual image, a deep network and ten times the steps.
+# The `atari` recipe scaled up for a GPU: the usual image, a deep network and ten million steps.
 # Unmeasured: these values are reasoned from the CPU recipe, and have not been run to the end.
 
 atari:

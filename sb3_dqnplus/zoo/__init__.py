@@ -1,6 +1,7 @@
 """Makes `--algo dqnplus` and our env ids known to rl-zoo3."""
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,14 @@ def register_algorithm() -> None:
     zoo_create = rl_zoo3.create_test_env
 
     @functools.wraps(zoo_create)
-    def create_test_env(env_id: str, n_envs: int = 1, stats_path: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
         """`enjoy` and `record_video` pass no masks to `predict`, so the observations must bring them."""
-        if ALGO not in Path(stats_path or "").parts[-3:]:
-            return zoo_create(env_id, n_envs, stats_path, *args, **kwargs)
-        vec_env_class = kwargs.get("vec_env_cls") or (SubprocVecEnv if n_envs > 1 else DummyVecEnv)
-        envs = zoo_create(env_id, n_envs, stats_path, *args, **kwargs | {"vec_env_cls": plain_inside(vec_env_class)})
-        return carrying_masks(envs, kwargs.get("hyperparams", {}).get("use_masking", True))
+        given = inspect.signature(zoo_create).bind(*args, **kwargs).arguments
+        if ALGO not in Path(given.get("stats_path") or "").parts[-3:]:
+            return zoo_create(**given)
+        vec_env_class = given.get("vec_env_cls") or (SubprocVecEnv if given.get("n_envs", 1) > 1 else DummyVecEnv)
+        envs = zoo_create(**given | {"vec_env_cls": plain_inside(vec_env_class)})
+        return carrying_masks(envs, (given.get("hyperparams") or {}).get("use_masking", True))
 
     rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
 

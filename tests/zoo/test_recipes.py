@@ -3,8 +3,10 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+import rl_zoo3
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_dqnplus import zoo
 
@@ -49,3 +51,11 @@ def test_our_other_configs_are_found_by_name_and_train(config, head, noisy, tmp_
 def test_other_configs_are_left_alone(tmp_path):
     assert manager("CartPole-v1", tmp_path, config="hyperparams/dqnplus.yml").config == "hyperparams/dqnplus.yml"
     assert Path(manager("CartPole-v1", tmp_path, algo="dqn").config).parts[-3:] == ("rl_zoo3", "hyperparams", "dqn.yml")
+
+
+def test_the_zoos_test_env_takes_its_arguments_by_position():
+    zoo.register()
+    envs = rl_zoo3.create_test_env(
+        "CartPole-v1", 2, "logs/dqnplus/run/env", 0, None, False, {"normalize": False}, {}, DummyVecEnv
+    )
+    assert (type(envs), envs.num_envs) == (DummyVecEnv, 2)
