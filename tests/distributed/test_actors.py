@@ -229,6 +229,7 @@ def test_a_copy_that_is_taken_in_mid_run_learns_with_actors_of_its_own():
     assert [n_false_transitions(each.learn(40).replay_buffer) for each in copies] == [0, 0]
 
 
+@pytest.mark.usefixtures("_with_ctrl_c")
 @pytest.mark.parametrize("asks", [False, True])
 def test_a_signal_does_not_wait_for_a_hung_actor(asks, tmp_path, monkeypatch):
     def strike(local, _):

@@ -1,6 +1,7 @@
 """The zoo's scripts, called in this process: resuming, masks and tuning."""
 
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -95,13 +96,17 @@ def test_a_run_is_guarded_by_default_and_ends_with_its_score_and_the_next_comman
     assert "has finished" in capsys.readouterr().out
 
 
+class CtrlC(BaseCallback):
+    def _on_step(self):
+        return self.num_timesteps != 200 or not signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.usefixtures("_with_ctrl_c")
 @pytest.mark.filterwarnings("ignore:The envs were those of actors")
-def test_a_recipe_with_actors_is_stopped_and_resumed_with_another_number(tmp_path, monkeypatch):
+def test_a_recipe_with_actors_is_stopped_and_resumed_with_another_number(tmp_path):
     recipe = {"n_timesteps": 400, "n_envs": 2, "n_actors": 2, "normalize": {"norm_obs": False}, "frame_stack": 2}
-    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe | {"callback": f"{__name__}.Crash"}}))
-    with monkeypatch.context() as patch:
-        patch.setattr(Crash, "step", 200), patch.setattr(Crash, "error", KeyboardInterrupt)
-        zoo("--env Rota-v0 -conf recipe.yml --eval-freq 100")
+    (tmp_path / "recipe.yml").write_text(yaml.dump({"default": recipe | {"callback": f"{__name__}.CtrlC"}}))
+    zoo("--env Rota-v0 -conf recipe.yml --eval-freq 100")
     main(["resume", str(run := Path("logs/dqnplus/Rota-v0_1")), "--actors", "1"])
     model = DQNPlus.load(run / "Rota-v0", lambda: VecFrameStack(make_vec_env(Rota), 2))
     assert (model.num_timesteps, model.n_actors) == (400, 1)
