@@ -42,12 +42,25 @@ START = (1 + 0.5 * 0.5 + 0.25 * 0.5) / (1 - 0.5**3)
 EXACT = [[START - 1, START, 0.25], [0.75 + START / 4] * 3, [0.5 + START / 2] * 3]
 
 
-@pytest.mark.parametrize("as_dict", [False, True])
-@pytest.mark.parametrize("target_update_interval", [None, 40])
-@pytest.mark.parametrize("prioritized", [False, True, "rank", "greedy"])
-@pytest.mark.parametrize("n_steps", [1, 3])
-@pytest.mark.parametrize("dueling", [False, True])
-@pytest.mark.parametrize("double_q", [False, True])
+SWITCHES = {
+    "double_q": [False, True],
+    "dueling": [False, True],
+    "n_steps": [1, 3],
+    "prioritized": [False, True, "rank", "greedy"],
+    "target_update_interval": [None, 40],
+    "as_dict": [False, True],
+}
+
+
+def switches_at(places):
+    """The quarter that is not marked slow holds every pair of values."""
+    double, dueling, n_steps, priorities, interval, as_dict = places
+    is_quick = (double ^ dueling ^ interval, dueling ^ n_steps ^ as_dict) == divmod(priorities, 2)
+    values = [each[place] for each, place in zip(SWITCHES.values(), places, strict=True)]
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(list(SWITCHES), [*map(switches_at, np.ndindex(*map(len, SWITCHES.values())))])
 def test_learns_the_exact_values(double_q, dueling, n_steps, prioritized, target_update_interval, as_dict):
     model = DQNPlus(
         "MultiInputPolicy" if as_dict else "MlpPolicy",

@@ -32,7 +32,7 @@ FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(Run(game, "DQNPlus", ("--eval-freq", "-1"), [1]) for game in (MS_PACMAN, "ALE/SpaceInvaders-v5")),
+        Run(MS_PACMAN, "DQNPlus", ("--eval-freq", "-1"), [1]),
         Run(MS_PACMAN, "DQNPlus alone", ALONE, [1, 2, 3, 8191]),
         Run(MS_PACMAN, "DQNPlus alone, not sticky", NOT_STICKY, [1]),
         Run(MS_PACMAN, "DQNPlus alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
