@@ -41,6 +41,13 @@ def seconds_per_call(function: Callable[[], Any], seconds: float = 0.3) -> float
     return elapsed / calls
 
 
+def peak_bytes() -> int:
+    """The most resident memory that this process has had."""
+    import resource  # Windows has none.
+
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux gives KiB.
+
+
 def zoo_train_seconds(*options: str) -> float:
     """From typing `python -m rl_zoo3.train` at the project's root to the saved model."""
     command = [sys.executable, "-m", "rl_zoo3.train", *options]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.harness import Benchmark, in_new_process
+from benchmarks.harness import Benchmark, in_new_process, peak_bytes
 from benchmarks.workloads import atari_envs
 
 N_PLAYED = 6000
@@ -90,7 +90,6 @@ def sb3_game() -> dict[str, float]:
 
 
 def wraps_and_saving() -> dict[str, float]:
-    import resource
 
     from stable_baselines3.common.save_util import save_to_pkl
 
@@ -102,7 +101,7 @@ def wraps_and_saving() -> dict[str, float]:
             rows[f"Full, wrapped {n_wraps} times"] = resident() - baseline
     with tempfile.TemporaryDirectory() as folder:
         save_to_pkl(path := Path(folder, "buffer.pkl"), buffer)
-        rows["Peak, after saving"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline  # Linux: KiB
+        rows["Peak, after saving"] = peak_bytes() - baseline
         rows["Saved file"] = path.stat().st_size
     return {name: size / 1e6 for name, size in rows.items()}
 

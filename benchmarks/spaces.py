@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks import tianshou_peer
-from benchmarks.harness import MICRO, Benchmark, seconds_per_call
+from benchmarks.harness import MICRO, Benchmark, peak_bytes, seconds_per_call
 from benchmarks.learning import steps_per_second
 from benchmarks.suite.tasks import Dials
 
@@ -14,8 +14,6 @@ LSTM = {"sequence_length": 32, "burn_in": 0}
 
 def growth(n_dials: int = 6, policy: str = "MlpPolicy", **kwargs: Any) -> dict[str, float]:
     """With the defaults. Memory is what the model adds to its process at its peak, once torch has been used."""
-    import resource
-
     import psutil
 
     from sb3_dqnplus import DQNPlus
@@ -29,13 +27,12 @@ def growth(n_dials: int = 6, policy: str = "MlpPolicy", **kwargs: Any) -> dict[s
         return {
             "µs an update": MICRO * seconds_per_call(partial(model.train, 1, model.batch_size), 1),
             "µs an action": MICRO * seconds_per_call(partial(model.predict, observation)),
-            "MB": (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6,
+            "MB": (peak_bytes() - before) / 1e6,
         }
 
 
 def loading(n_episodes: int, is_list: bool) -> dict[str, float]:
     """Of `add_episodes`, for episodes of 100 steps with 32 numbers an observation."""
-    import resource
     import time
 
     import numpy as np
@@ -51,7 +48,7 @@ def loading(n_episodes: int, is_list: bool) -> dict[str, float]:
     model.add_episodes([episode] * n_episodes if is_list else (episode for _ in range(n_episodes)))
     return {
         "µs to load": MICRO * (time.perf_counter() - start),
-        "MB": (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6,
+        "MB": (peak_bytes() - before) / 1e6,
     }
 
 

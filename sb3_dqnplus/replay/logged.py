@@ -23,10 +23,7 @@ def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: 
     with buffer.all_or_nothing():
         for steps in episodes:
             if buffer.capacity <= (n_needed := buffer.n_added + len(steps.rewards)):
-                # Growing copies the buffer, so once the first episodes show how long they are, make room for all.
-                n_read = len(scores) + 1
-                n_to_come = (n_needed - n_before) * (n_episodes - n_read) // n_read
-                buffer.grow(2 * (n_needed + (n_to_come if n_read <= n_episodes <= MOST_FORESEEN * n_read else 0)))
+                buffer.grow(2 * (n_needed + _n_steps_to_come(n_needed - n_before, len(scores) + 1, n_episodes)))
             buffer.add_steps(steps, [STREAM] * len(steps.rewards))
             scores.append(float(np.sum(steps.rewards)))
     if n_new := buffer.n_added - n_before:
@@ -35,3 +32,9 @@ def add(owner: ReplayBufferPlus, episodes: Iterable[Steps], are_demonstrations: 
         if are_demonstrations:
             buffer.demonstrated_scores = extremes([*buffer.demonstrated_scores, *scores])
     return n_new
+
+
+def _n_steps_to_come(n_steps: int, n_read: int, n_episodes: int) -> int:
+    """Growing copies the buffer, so once the first `n_read` episodes show how long they are, it makes room for all."""
+    is_foreseeable = n_read <= n_episodes <= MOST_FORESEEN * n_read
+    return n_steps * (n_episodes - n_read) // n_read if is_foreseeable else 0

@@ -12,13 +12,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_dqnplus.data import Batch, Steps
+from sb3_dqnplus.data import Steps
 from sb3_dqnplus.replay.episodes import EpisodeReader
 from sb3_dqnplus.saving.normalization import STATISTICS
 from sb3_dqnplus.spaces.layouts import ENV_SPACE
 from sb3_dqnplus.spaces.observations import split
 from sb3_dqnplus.training.loop import Failure
-from sb3_dqnplus.training.progress import Guidance
 from sb3_dqnplus.vec_envs.no_env import NoEnv
 from sb3_dqnplus.vec_envs.plain import with_plain_observations
 
@@ -68,17 +67,6 @@ def _count_in(moments: dict[str, Any], episode: Steps, gamma: float) -> None:
     for key, each in split(moments.get("obs_rms", {})).items():
         each.update(split(episode.observations)[key])
     moments["ret_rms"].update(np.array([*accumulate(episode.rewards.tolist(), lambda total, new: gamma * total + new)]))
-
-
-def guided(batch: Batch, strengths: Guidance) -> Batch:
-    """With its extra losses at these strengths. A loss that has none is not computed."""
-    imitation = conservatism = None
-    if batch.imitation is not None and (strengths.imitation or strengths.self_imitation):
-        of_each = np.where(batch.indices[:, None] < 0, strengths.imitation, strengths.self_imitation)
-        imitation = batch.imitation * batch.imitation.new_tensor(of_each)
-    if batch.conservatism is not None and strengths.conservatism:
-        conservatism = strengths.conservatism * batch.conservatism
-    return batch._replace(imitation=imitation, conservatism=conservatism)
 
 
 def run(self: DQNPlus, n_updates: int, callback: BaseCallback, log_interval: int | None, keeper: Any) -> None:

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch as th
 from stable_baselines3.common import utils
 
 from sb3_dqnplus import defaults
+from sb3_dqnplus.data import Batch
 from sb3_dqnplus.networks.scaling import value_scale_of
-from sb3_dqnplus.training import offline
+from sb3_dqnplus.training.progress import Guidance
 
 if TYPE_CHECKING:
     from sb3_dqnplus.dqn_plus import DQNPlus
@@ -23,7 +25,7 @@ def train(self: DQNPlus, gradient_steps: int, batch_size: int = 100) -> None:
         if self._observed_masks and self.use_masking and (batch.masks is None or replay.n_logged):
             batch = self._observed_masks.added_to(batch)
         if batch.imitation is not None:
-            batch = offline.guided(batch, self._progress.guidance())
+            batch = _guided(batch, self._progress.guidance())
         if not self._progress.n_rewards and batch.rewards.any():
             self._progress.has_other_rewards = True
         metrics, priorities, are_off_policy = learner.step(batch)
@@ -41,6 +43,17 @@ def train(self: DQNPlus, gradient_steps: int, batch_size: int = 100) -> None:
     record("train/n_updates", self._n_updates, exclude="tensorboard")
     for name, value in means.items():
         record(f"train/{name}", value)
+
+
+def _guided(batch: Batch, strengths: Guidance) -> Batch:
+    """With its extra losses at these strengths. A loss that has none is not computed."""
+    imitation = conservatism = None
+    if batch.imitation is not None and (strengths.imitation or strengths.self_imitation):
+        of_each = np.where(batch.indices[:, None] < 0, strengths.imitation, strengths.self_imitation)
+        imitation = batch.imitation * batch.imitation.new_tensor(of_each)
+    if batch.conservatism is not None and strengths.conservatism:
+        conservatism = strengths.conservatism * batch.conservatism
+    return batch._replace(imitation=imitation, conservatism=conservatism)
 
 
 def update_learning_rate(self: DQNPlus, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:

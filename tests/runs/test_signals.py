@@ -85,6 +85,7 @@ class Signalling(Counter):
         return super().step(action)
 
 
+@pytest.mark.usefixtures("_with_ctrl_c")
 @pytest.mark.parametrize("patience", [60, 0])
 def test_ctrl_c_during_an_evaluation_in_a_worker_loses_nothing(patience, tmp_path, monkeypatch):
     def evaluation(run_pid):
@@ -92,10 +93,8 @@ def test_ctrl_c_during_an_evaluation_in_a_worker_loses_nothing(patience, tmp_pat
         return EvalCallback(envs, eval_freq=20, n_eval_episodes=1, verbose=0, warn=False)
 
     monkeypatch.setattr(interrupts, "SECONDS_OF_PATIENCE", patience)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         small_model(Counter(), checkpoint_dir=tmp_path).learn(40, first := evaluation(os.getpid()))
-    signal.signal(signal.SIGINT, before)
     assert first.evaluations_timesteps == [20] * bool(patience)
     resumed = DQNPlus.resume(tmp_path, Counter(), second := evaluation(None), device="cpu")
     assert second.evaluations_timesteps == [20, 40]
