@@ -21,7 +21,7 @@ from sb3_dqnplus.vec_envs import masks
 
 # The network of a policy that is not ours.
 SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False, "auto_scale": False}
-SB3_NETWORK |= {"predict_rewards": False, "recall_actions": False}
+SB3_NETWORK |= {"predict_rewards": False, "recall_actions": False, "standardize_pixels": False}
 
 
 def completed(given: dict[str, Any]) -> Settings:

@@ -10,28 +10,30 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from rl_zoo3.utils import ALGOS, create_test_env, get_saved_hyperparams
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.harness import zoo_train_seconds
-from benchmarks.results import data
+from benchmarks.results import atari, data
 from benchmarks.results.studies import STUDIES, Run
 from sb3_dqnplus.envs.lake_odds import success_probability
 from sb3_dqnplus.zoo.zoo_run import ZooRun
 
-N_GAMES, SCORING_SEED = 100, 10_000
+N_SCORING_ENVS = 20
 SHORTEST_PATHS = {"FrozenLakeCropNoSlip-v0": 6}  # Any longer path counts as a failure.
 
 
-def final_scores(model: Any, env_id: str, settings: Path) -> list[float]:
-    """A lake's exact probability of success, or else the real score of each greedy game."""
+def final_figures(model: Any, env_id: str, settings: Path) -> dict[str, float]:
+    """A lake's exact probability of success, or else the mean real score of greedy games."""
     if env_id.startswith("FrozenLakeCrop"):
-        return [success_probability(model, gym.make(env_id, max_episode_steps=SHORTEST_PATHS.get(env_id)))]
+        lake = gym.make(env_id, max_episode_steps=SHORTEST_PATHS.get(env_id))
+        return {"score": round(success_probability(model, lake), 4), "standard_error": 0.0}
     recipe, statistics = get_saved_hyperparams(str(settings), norm_reward=False, test_mode=True)
     env_kwargs = ZooRun(settings.parent).args["env_kwargs"]
-    envs = create_test_env(env_id, 20, statistics, SCORING_SEED, None, False, recipe, env_kwargs, DummyVecEnv)
-    return evaluate_policy(model, envs, N_GAMES, return_episode_rewards=True)[0]  # type: ignore[return-value]
+    envs = create_test_env(env_id, N_SCORING_ENVS, statistics, 0, None, False, recipe, env_kwargs, DummyVecEnv)
+    scores, stalled = atari.play(model, envs, env_id)
+    error = np.std(scores) / len(scores) ** 0.5
+    return {"score": round(np.mean(scores), 4), "standard_error": round(error, 2), "games": len(scores), "stalled": stalled}
 
 
 def training_curve(folder: Path) -> str:
@@ -49,13 +51,11 @@ def measure(run: Run, seed: int, folder: str) -> dict[str, Any]:
     )
     saved = max(Path(folder).glob(f"{run.algo}/*/{run.env_id.replace('/', '-')}.zip"), key=os.path.getmtime)
     model = ALGOS[run.algo].load(saved, buffer_size=1)
-    scores = final_scores(model, run.env_id, saved.with_suffix(""))
     return {
         "steps": model.num_timesteps,
         "threads": th.get_num_threads(),
         "seconds": round(seconds, 1),
-        "score": round(np.mean(scores), 4),
-        "standard_error": round(np.std(scores) / len(scores) ** 0.5, 2),
+        **final_figures(model, run.env_id, saved.with_suffix("")),
         "curve": training_curve(saved.parent),
     }
 

@@ -1,9 +1,11 @@
-"""The standard Atari preprocessing, right for every kind of ALE id."""
+"""The standard Atari preprocessing, right for every kind of ALE id, and a way out of stalled games."""
 
-from typing import Any
+from collections import deque
+from typing import Any, override
 
 import gymnasium as gym
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from xxhash import xxh3_64_intdigest
 
 from sb3_dqnplus.envs import opencv  # noqa: F401  (explains a failure to load, which SB3 reports as "not installed")
 
@@ -28,3 +30,34 @@ class AtariFrames(AtariWrapper):
             game.ale.setFloat("repeat_action_probability", 0.0)
             game.load_game()
         super().__init__(env, **{"frame_skip": frame_skip, "clip_reward": False, **kwargs})
+
+
+class BreakStalls(gym.Wrapper):
+    """Acts at random in the agent's place for as long as the screen has shown nothing new for `patience` steps.
+
+    An agent that is losing learns to put that off for ever, such as by never serving.
+
+    :param patience: The default outlasts the pauses that games make by themselves after a point.
+    :param n_remembered: A screen is new unless it is among this many latest ones.
+    """
+
+    def __init__(self, env: gym.Env, patience: int = 40, n_remembered: int = 200) -> None:
+        super().__init__(env)
+        if not isinstance(env.action_space, gym.spaces.Discrete) or env.observation_space.shape is None:
+            raise ValueError(f"BreakStalls needs Discrete actions and observations of one array, unlike {env}.")
+        self._actions = range(env.action_space.start, env.action_space.start + env.action_space.n)
+        self._patience, self._screens, self._n_repeats = patience, deque[int](maxlen=n_remembered), 0
+
+    @override
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._screens.clear()
+        self._n_repeats = 0
+        return self.env.reset(**kwargs)
+
+    @override
+    def step(self, action: Any) -> tuple:
+        result = self.env.step(self.np_random.choice(self._actions) if self._n_repeats >= self._patience else action)
+        screen = xxh3_64_intdigest(result[0].tobytes())
+        self._n_repeats = self._n_repeats + 1 if screen in self._screens else 0
+        self._screens.append(screen)
+        return result

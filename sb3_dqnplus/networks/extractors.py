@@ -5,8 +5,10 @@ from typing import override
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
+
+from sb3_dqnplus.networks.pixels import StandardizingConv2d, parts_of, standardizing_layer
 
 type Convolution = tuple[int, int, int, int]
 
@@ -44,9 +46,10 @@ class ConvExtractor(BaseFeaturesExtractor):
     @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
         # Most of an image is a background that all states share, and without it they are told apart much sooner.
-        centred = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
+        if standardizing_layer(self) is None:
+            observations = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
         # Flattening channels last needs no copy of a channels-last tensor.
-        return self.linear(self.cnn(centred).permute(0, 2, 3, 1).flatten(1))
+        return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))
 
 
 class FrozenLakeCNN(ConvExtractor):
@@ -107,3 +110,17 @@ class ImpalaCNN(BaseFeaturesExtractor):
     @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))
+
+
+# Each gives its images straight to `cnn`.
+STOCK_CNNS = (NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN)
+
+
+def standardize_pixels(extractor: nn.Module) -> None:
+    cnns = [part for part in parts_of(extractor).values() if type(part) in STOCK_CNNS]
+    if not cnns:
+        raise ValueError(
+            f"`standardize_pixels` needs one of SB3's CNNs or ours, and found none in {type(extractor).__name__}."
+        )
+    for each in cnns:
+        each.cnn[0] = StandardizingConv2d(each.cnn[0], each._observation_space.shape)

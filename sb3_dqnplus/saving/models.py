@@ -190,8 +190,10 @@ def require_same_shapes(policy: Any, weights: dict[str, Any]) -> None:
     """torch would copy all the weights that fit before it refused the others."""
     own = policy.state_dict()
     is_whole = "q_net_target" in {name.partition(".")[0] for name in weights}
-    if is_whole and ("q_net.reward_layer.bias" in own) != (theirs := "q_net.reward_layer.bias" in weights):
-        raise ValueError(f"These parameters are of a network with `predict_rewards={theirs}`. Build this model so too.")
+    for setting, mark in {"predict_rewards": ".reward_layer.bias", "standardize_pixels": ".cnn.0.n_images"}.items():
+        ours, theirs = (any(name.endswith(mark) for name in names) for names in (own, weights))
+        if is_whole and ours != theirs:
+            raise ValueError(f"These parameters are of a network with `{setting}={theirs}`. Build this model so too.")
     for name in sorted(own.keys() & weights):
         if own[name].shape != weights[name].shape:
             raise ValueError(
