@@ -1,8 +1,12 @@
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.results import data, speeds, tables
+from benchmarks.results import atari, data, speeds, tables
+from tests.toys import Counter, Game, small_model
 
 
 @pytest.mark.parametrize("name", ["results.md", "performance.md"])
@@ -35,3 +39,17 @@ def test_a_benchmark_replaces_its_own_row_whole_and_in_place(tmp_path, monkeypat
     speeds.record("training", {("first", "SB3"): [9, 10, 11], ("first", "Ours"): [30]})
     assert list(speeds.rows("training"))[1:] == [["first", "10 ±10%", "30 (3.0x)"], ["second", "5", ""]]
     assert list(speeds.rows("command"))[1:] == [["first", "8", "2 (4.0x)"]]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"), [((37188, -16.4, 8049, 7243, 13455), 85), ((40061, 22.1, 9026, 8545, 17383), 117)]
+)
+def test_atari_5_gives_the_published_figures_for_a_human_and_for_rainbow(scores, expected):
+    assert round(atari.atari_5(dict(zip(atari.ATARI_5, scores, strict=True)))) == expected
+
+
+def test_a_game_that_runs_to_the_limit_scores_as_random_play(monkeypatch):
+    monkeypatch.setattr(atari, "MOST_GAMES", 4)
+    games = [Counter(3), Game(Counter().action_space, lambda _: 2, length=5)]
+    envs = DummyVecEnv([partial(Monitor, game) for game in games])
+    assert atari.play(small_model(Counter()), envs, "ALE/Qbert-v5") == ([164, 10, 164, 10], 0.5)

@@ -33,7 +33,12 @@ def final_figures(model: Any, env_id: str, settings: Path) -> dict[str, float]:
     envs = create_test_env(env_id, N_SCORING_ENVS, statistics, 0, None, False, recipe, env_kwargs, DummyVecEnv)
     scores, stalled = atari.play(model, envs, env_id)
     error = np.std(scores) / len(scores) ** 0.5
-    return {"score": round(np.mean(scores), 4), "standard_error": round(error, 2), "games": len(scores), "stalled": stalled}
+    return {
+        "score": round(np.mean(scores), 4),
+        "standard_error": round(error, 2),
+        "games": len(scores),
+        "stalled": stalled,
+    }
 
 
 def training_curve(folder: Path) -> str:
