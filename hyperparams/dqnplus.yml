@@ -18,7 +18,7 @@ atari:
   auto_scale: false
   standardize_pixels: true
   layer_norm: true
-  n_timesteps: !!float 1.5e6
+  n_timesteps: !!float 1.3e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32

@@ -27,12 +27,12 @@ MS_PACMAN, SPACE_INVADERS = "ALE/MsPacman-v5", "ALE/SpaceInvaders-v5"
 # With none of the zoo's evaluations, all the time goes to training.
 ONLY_TRAINING = ("--eval-freq", "-1", "--eval-episodes", "0")
 SB3_ATARI = (*ONLY_TRAINING, "--env-kwargs", "frameskip:1")  # SB3's wrapper skips frames itself.
-HALF = (*ONLY_TRAINING, "-n", "750000")
 FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(Run(game, "DQNPlus, half", HALF, [1]) for game in (MS_PACMAN, *ATARI_5)),
+        Run(MS_PACMAN, "DQNPlus, shortened", (*ONLY_TRAINING, "-n", "750000"), [1]),
+        *(Run(game, "DQNPlus, shortened", (*ONLY_TRAINING, "-n", "650000"), [1]) for game in ATARI_5),
         # SB3's DQN gets the steps that fill an hour or more on one core, or about 20 minutes.
         Run(MS_PACMAN, "SB3 DQN", (*SB3_ATARI, "-n", "470000"), [1]),
         *(Run(game, "SB3 DQN", (*SB3_ATARI, "-n", "205000"), [1]) for game in ("ALE/Qbert-v5", SPACE_INVADERS)),
