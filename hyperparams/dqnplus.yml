@@ -18,16 +18,15 @@ atari:
   auto_scale: false
   standardize_pixels: true
   layer_norm: true
-  n_timesteps: !!float 1.3e6
+  n_timesteps: !!float 1.1e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32
-  # The actor takes about as long for these 32 steps as the learner does for one update.
   train_freq: 1
-  batch_size: 64
+  batch_size: 128
   buffer_size: 500000
   learning_starts: 10000
-  learning_rate: lin_1e-3
+  learning_rate: lin_1.5e-3
   gamma: 0.98
   n_steps: 10
   head: categorical

@@ -31,8 +31,7 @@ FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        Run(MS_PACMAN, "DQNPlus, shortened", (*ONLY_TRAINING, "-n", "750000"), [1]),
-        *(Run(game, "DQNPlus, shortened", (*ONLY_TRAINING, "-n", "650000"), [1]) for game in ATARI_5),
+        *(Run(game, "DQNPlus", (*ONLY_TRAINING, "-n", "700000"), [1]) for game in (*ATARI_5, MS_PACMAN)),
         # SB3's DQN gets the steps that fill an hour or more on one core, or about 20 minutes.
         Run(MS_PACMAN, "SB3 DQN", (*SB3_ATARI, "-n", "470000"), [1]),
         *(Run(game, "SB3 DQN", (*SB3_ATARI, "-n", "205000"), [1]) for game in ("ALE/Qbert-v5", SPACE_INVADERS)),
