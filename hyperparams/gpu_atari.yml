@@ -4,10 +4,12 @@
 atari:
   env_wrapper:
     - sb3_dqnplus.envs.atari.AtariFrames
+    - sb3_dqnplus.envs.atari.BreakStalls
   frame_stack: 4
   normalize: dict(norm_obs=False)
   policy: ImpalaPolicy
   auto_scale: false
+  standardize_pixels: true
   layer_norm: true
   n_timesteps: !!float 1e7
   n_envs: 32

@@ -9,7 +9,19 @@ from stable_baselines3 import DQN
 
 from sb3_dqnplus import DQNPlus
 from tests.test_contract import Case
-from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Counter, Lamp, Noise, assert_same_weights, small_model, stop_at
+from tests.toys import (
+    HEADS,
+    IMAGE,
+    MIXED,
+    VECTOR,
+    Counter,
+    Lamp,
+    Noise,
+    assert_same_weights,
+    logged_episode,
+    small_model,
+    stop_at,
+)
 
 pytestmark = [
     pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA"),
@@ -121,6 +133,12 @@ def test_a_model_of_sb3s_dqn_trains_on(tmp_path):
 def test_actors_act_on_the_cpu_for_a_learner_on_the_gpu():
     model = small_model(Lamp, "CnnPolicy", device="cuda", n_actors=2, exploration_final_eps=0, train_freq=1).learn(600)
     assert (model.policy.device.type, model.replay_buffer.rewards[-50:].mean()) == ("cuda", 1)
+
+
+def test_logs_and_demonstrations_teach_a_cnn():
+    episodes = [logged_episode(env := Lamp(), seed, lambda: env.side) for seed in range(20)]
+    model = small_model(Lamp(), "CnnPolicy", device="cuda").add_episodes(episodes, demonstrations=True)
+    assert model.learn_offline(60).learn(60).predict(Lamp.IMAGES, deterministic=True)[0].tolist() == [0, 1]
 
 
 def test_auto_picks_the_faster_device():

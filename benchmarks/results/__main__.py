@@ -1,11 +1,14 @@
 """Rewrite the tables and curves of the manual from docs/data."""
 
+import math
+
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.results import data, tables
 from sb3_dqnplus.report import style
 
+MOST_COLUMNS = 4
 CURVES = {
     "atari": "Training score",
     "overestimation": "Learned minus exact value",
@@ -16,9 +19,13 @@ def draw(study: str, quantity: str) -> Figure:
     """A panel for each task, with each contender's mean over seeds and a band from its worst seed to its best."""
     rows = data.read(study)
     contenders = sorted(set(rows.contender))
-    figure, panels = style.new_figure(1, rows.task.nunique(), 3.4)
+    n_tasks = rows.task.nunique()
+    n_lines, n_columns = math.ceil(n_tasks / MOST_COLUMNS), min(n_tasks, MOST_COLUMNS)
+    figure, panels = style.new_figure(n_lines, n_columns, 1 + 2.4 * n_lines)
+    for spare in panels[n_tasks:]:
+        spare.remove()
     lines = {}
-    for axes, (task, task_rows) in zip(panels, rows.groupby("task"), strict=True):
+    for axes, (task, task_rows) in zip(panels[:n_tasks], rows.groupby("task"), strict=True):
         for contender, runs in task_rows.groupby("contender"):
             curves, place = data.curves(runs).dropna(axis=1, how="all"), contenders.index(contender)
             steps = (curves.columns + 0.5) / data.N_CURVE_POINTS * np.median(runs.steps)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
-MOST_GAMES, ENOUGH_STEPS = 100, 40_000
+MOST_GAMES, ENOUGH_STEPS, FIRST_SEED = 100, 40_000, 10_000
 
 
 class Game(NamedTuple):
@@ -57,7 +57,7 @@ def play(model: Any, envs: VecEnv, env_id: str) -> tuple[list[float], float]:
             scores.append(GAMES[env_id].random if is_stalled else game["r"])
 
     while len(scores) < MOST_GAMES and n_steps < ENOUGH_STEPS:
-        envs.seed(10_000 + len(scores))
+        envs.seed(FIRST_SEED + len(scores))
         _start_new_games(envs)
         evaluate_policy(model, envs, envs.num_envs, callback=note)
     return scores, n_stalled / len(scores)

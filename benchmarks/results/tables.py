@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from benchmarks.results import data, speeds
+from benchmarks.results.atari import ATARI_5, atari_5, human_normalized
 from benchmarks.suite import tables as suite
 
 type Rows = Iterator[Iterable[str]]
@@ -26,13 +27,27 @@ def _time(seconds: pd.Series) -> str:
     return f"{median:.0f} s" if median < 300 else f"{median / 60:.0f} min"
 
 
-def scores(study: str) -> Rows:
+def _run(task: str, contender: str, runs: pd.DataFrame) -> tuple[str, ...]:
+    return f"`{task}`", contender, f"{round(runs.steps.median(), -3):,.0f}", _time(runs.seconds)
+
+
+def pixels() -> Rows:
     yield "Task", "Agent", "Steps", "Time", "Median", "Each seed"
-    for (task, contender), runs in data.read(study).groupby(["task", "contender"]):
-        shown = "{:.3f}".format if task.startswith("FrozenLake") else "{:,.0f}".format
-        steps = f"{round(runs.steps.median(), -3):,.0f}"
-        each = " / ".join(map(shown, runs.score))
-        yield f"`{task}`", contender, steps, _time(runs.seconds), shown(runs.score.median()), each
+    for (task, contender), runs in data.read("pixels").groupby(["task", "contender"]):
+        yield *_run(task, contender, runs), f"{runs.score.median():.3f}", " / ".join(map("{:.3f}".format, runs.score))
+
+
+def atari() -> Rows:
+    yield "Task", "Agent", "Steps", "Time", "Each seed", "Human-normalized", "Stalled"
+    rows = data.read("atari")
+    for (task, contender), runs in rows.groupby(["task", "contender"]):
+        digits = int(runs.score.abs().max() < 100)
+        each = " / ".join(f"{run.score:,.{digits}f} ± {run.standard_error:,.{digits}f}" for run in runs.itertuples())
+        stalled = f"{runs.stalled.mean():.0%}" if runs.stalled.notna().all() else ""
+        yield *_run(task, contender, runs), each, f"{human_normalized(task, runs.score.mean()):.0f}", stalled
+    for contender, runs in rows.groupby("contender"):
+        if set(ATARI_5) <= set(runs.task):
+            yield "Atari-5", contender, "", "", "", f"**{atari_5(dict(runs.groupby('task').score.mean())):.0f}**", ""
 
 
 def cliffwalk() -> Rows:
@@ -90,13 +105,13 @@ def cluster() -> Rows:
 
 
 def markdown(name: str) -> str:
-    special = {
+    by_name = {
         table.__name__: table
-        for table in (cliffwalk, overestimation, masks, offline, demonstrations, cluster, *suite.TABLES)
+        for table in (pixels, atari, cliffwalk, overestimation, masks, offline, demonstrations, cluster, *suite.TABLES)
     }
     if name in speeds.UNITS:
         return data.markdown(speeds.rows(name))
-    return data.markdown(special[name]() if name in special else scores(name))
+    return data.markdown(by_name[name]())
 
 
 def filled_in(page: str) -> str:

@@ -216,7 +216,8 @@ class Manager(ExperimentManager):
     @override
     def create_callbacks(self) -> None:
         super().create_callbacks()
-        self.callbacks.append(TrainingLog(self.save_path))  # The checkpoints may be off, or elsewhere.
+        # The checkpoints may be off, or elsewhere. It comes first, as a callback that raises cuts off those after it.
+        self.callbacks.insert(0, TrainingLog(self.save_path))
 
     @override
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:

@@ -96,6 +96,15 @@ def test_a_run_is_guarded_by_default_and_ends_with_its_score_and_the_next_comman
     assert "has finished" in capsys.readouterr().out
 
 
+def test_an_episode_is_logged_though_a_callback_raises_as_it_ends(tmp_path, monkeypatch):
+    (tmp_path / "recipe.yml").write_text(f"default: {{n_timesteps: 21, callback: {__name__}.Crash}}")
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
+        patch.setattr(Crash, "step", 14)
+        zoo("--env Rota-v0 -conf recipe.yml --eval-freq -1 --eval-episodes 0")
+    main(["resume", "logs/dqnplus/Rota-v0_1"])
+    assert pd.read_csv("logs/dqnplus/Rota-v0_1/episodes.csv")["steps"].tolist() == [7, 14, 21]
+
+
 class CtrlC(BaseCallback):
     def _on_step(self):
         return self.num_timesteps != 200 or not signal.raise_signal(signal.SIGINT)
