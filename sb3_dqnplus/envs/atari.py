@@ -4,9 +4,11 @@ from collections import deque
 from typing import Any, override
 
 import gymnasium as gym
+from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from xxhash import xxh3_64_intdigest
 
+from sb3_dqnplus.arguments import clean, count
 from sb3_dqnplus.envs import opencv  # noqa: F401  (explains a failure to load, which SB3 reports as "not installed")
 
 
@@ -32,7 +34,7 @@ class AtariFrames(AtariWrapper):
         super().__init__(env, **{"frame_skip": frame_skip, "clip_reward": False, **kwargs})
 
 
-class BreakStalls(gym.Wrapper):
+class BreakStalls(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Acts at random in the agent's place for as long as the screen has shown nothing new for `patience` steps.
 
     An agent that is losing learns to put that off for ever, such as by never serving.
@@ -42,9 +44,13 @@ class BreakStalls(gym.Wrapper):
     """
 
     def __init__(self, env: gym.Env, patience: int = 40, n_remembered: int = 200) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, patience=patience, n_remembered=n_remembered)
         super().__init__(env)
-        if not isinstance(env.action_space, gym.spaces.Discrete) or env.observation_space.shape is None:
-            raise ValueError(f"BreakStalls needs Discrete actions and observations of one array, unlike {env}.")
+        if not (isinstance(env.action_space, Discrete) and isinstance(env.observation_space, Box)):
+            raise ValueError(f"BreakStalls needs Discrete actions and Box observations, unlike {env}.")
+        if env.has_wrapper_attr("action_masks"):
+            raise ValueError(f"BreakStalls would take illegal actions in {env}, which has masks.")
+        patience, n_remembered = clean("patience", patience, count(1)), clean("n_remembered", n_remembered, count(1))
         self._actions = range(env.action_space.start, env.action_space.start + env.action_space.n)
         self._patience, self._screens, self._n_repeats = patience, deque[int](maxlen=n_remembered), 0
 

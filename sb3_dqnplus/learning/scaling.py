@@ -79,8 +79,7 @@ class Scaler:
             return
         if not online.standardizer.n_fits or _is_learning(online.core or online.q_net, self._policy):
             online.standardizer.fit(raw_features(online, batch.observations))
-            for statistic, copy in zip(online.standardizer.buffers(), target.standardizer.buffers(), strict=True):
-                copy.copy_(statistic)
+            _copy_statistics(online.standardizer, target.standardizer)
 
     @th.no_grad()
     def _set_unit(self, unit: float, keeps_values: bool = True) -> None:
@@ -124,21 +123,29 @@ class Scaler:
 
 
 class PixelScaler:
-    """Fits the layers of `standardize_pixels`. Those of the target network follow with its weights."""
+    """Fits the layers of `standardize_pixels`, and keeps the target network's alike."""
 
     def __init__(self, policy: DQNPolicy) -> None:
         self._policy, self._spaces = policy, split_space(policy.observation_space)
-        parts = parts_of(getattr(policy.q_net, "features_extractor", None))
-        self._layers = {key: layer for key, part in parts.items() if (layer := standardizing_layer(part))}
+        self._online, self._target = (
+            {key: layer for key, part in parts_of(extractor).items() if (layer := standardizing_layer(part))}
+            for extractor in (getattr(each, "features_extractor", None) for each in (policy.q_net, policy.q_net_target))
+        )
 
     @th.no_grad()
     def before_update(self, batch: Batch) -> None:
-        for key, layer in self._layers.items():
+        for key, layer in self._online.items():
             images = split(batch.observations)[key]
             images = images[:: math.ceil(len(images) / N_IMAGES_FITTED)]
             # The update will refuse a batch that is not finite, and it must leave no trace.
             if _is_learning(layer, self._policy) and not (images.is_floating_point() and not images.isfinite().all()):
                 layer.fit(preprocess_obs(images, self._spaces[key], self._policy.normalize_images))
+                _copy_statistics(layer, self._target[key])
+
+
+def _copy_statistics(source: nn.Module, destination: nn.Module) -> None:
+    for statistic, copy in zip(source.buffers(), destination.buffers(), strict=True):
+        copy.copy_(statistic)
 
 
 def _is_learning(layers: nn.Module, policy: DQNPolicy) -> bool:

@@ -117,10 +117,6 @@ STOCK_CNNS = (NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN)
 
 
 def standardize_pixels(extractor: nn.Module) -> None:
-    cnns = [part for part in parts_of(extractor).values() if type(part) in STOCK_CNNS]
-    if not cnns:
-        raise ValueError(
-            f"`standardize_pixels` needs one of SB3's CNNs or ours, and found none in {type(extractor).__name__}."
-        )
-    for each in cnns:
-        each.cnn[0] = StandardizingConv2d(each.cnn[0], each._observation_space.shape)
+    for part in parts_of(extractor).values():
+        if type(part) in STOCK_CNNS:
+            part.cnn[0] = StandardizingConv2d(part.cnn[0], part._observation_space.shape)

@@ -9,6 +9,8 @@ import torch as th
 from torch import nn
 from torch.nn import functional as F
 
+NORM_PREFIX = "norm_before_"
+
 
 class _Noise(threading.local):
     def __init__(self) -> None:
@@ -63,22 +65,19 @@ def make_noisy(network: nn.Module, std: float) -> None:
                 setattr(parent, name, NoisyLinear(layer, std))
 
 
-def add_layer_norm(network: nn.Module, other_activations: Collection[type] = ()) -> int:
-    """Normalize wherever a linear or convolutional layer is directly followed by an activation. Return how often.
+def add_layer_norm(network: nn.Module, other_activations: Collection[type] = ()) -> None:
+    """Normalize wherever a linear or convolutional layer is directly followed by an activation.
 
     :param other_activations: Classes that count as activations, beside torch's own.
     """
-    n_added = 0
     for layers in [module for module in network.modules() if isinstance(module, nn.Sequential)]:
         named: dict[str, Any] = {}
         previous = None
         for name, layer in layers._modules.items():
             if (is_torch_activation(type(layer)) or type(layer) in other_activations) and (norm := _norm_for(previous)):
-                named[f"norm_before_{name}"] = norm
+                named[NORM_PREFIX + name] = norm
             named[name] = previous = layer
-        n_added += len(named) - len(layers)
         layers._modules = named
-    return n_added
 
 
 def is_torch_activation(kind: Any) -> bool:

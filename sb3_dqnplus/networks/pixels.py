@@ -28,17 +28,16 @@ class StandardizingConv2d(nn.Conv2d):
         self.weight, self.bias = plain.weight, plain.bias
         self.register_buffer("n_images", th.tensor(0))
         for name, value in {"mean": 0.0, "variance": 0.0, "gain": 1.0}.items():
-            # Laid out as the images of an update are.
-            self.register_buffer(name, th.full((1, *shape), value).contiguous(memory_format=th.channels_last))
+            self.register_buffer(name, th.full((*shape[1:], shape[0]), value))  # Channels last, as in an update.
 
     @override
     def forward(self, images: th.Tensor) -> th.Tensor:
-        return super().forward((images - self.mean).mul_(self.gain))
+        return super().forward((images - self.mean.permute(2, 0, 1)).mul_(self.gain.permute(2, 0, 1)))
 
     def fit(self, images: th.Tensor) -> None:
         """Take (B, C, H, W) `images` into the statistics, in which every image so far counts equally."""
         self.n_images += len(images)
-        share, deviations = len(images) / self.n_images, images - self.mean
+        share, deviations = len(images) / self.n_images, images.permute(0, 2, 3, 1) - self.mean
         shift = share * deviations.mean(dim=0)
         self.mean += shift
         self.variance.lerp_(deviations.square_().mean(dim=0), share).sub_(shift.square()).clamp_(min=0)
@@ -55,3 +54,7 @@ def standardizing_layer(extractor: Any) -> StandardizingConv2d | None:
     layers = getattr(extractor, "cnn", None)
     first = next(iter(layers), None) if isinstance(layers, nn.Sequential) else None
     return first if isinstance(first, StandardizingConv2d) else None
+
+
+def standardizes_pixels(network: nn.Module) -> bool:
+    return any(isinstance(layer, StandardizingConv2d) for layer in network.modules())

@@ -14,7 +14,7 @@ from sb3_dqnplus.config import NetworkConfig
 from sb3_dqnplus.networks.extractors import standardize_pixels
 from sb3_dqnplus.networks.heads import Head, ImplicitHead, gives_returns, head_factory
 from sb3_dqnplus.networks.hooks import is_untouched
-from sb3_dqnplus.networks.layers import add_layer_norm, make_noisy
+from sb3_dqnplus.networks.layers import NORM_PREFIX, add_layer_norm, make_noisy
 from sb3_dqnplus.networks.memory import LstmCore
 from sb3_dqnplus.networks.scaling import ValueScale, standardizer_for
 
@@ -86,7 +86,10 @@ class QNetworkPlus(QNetwork):
 
     def _add_layer_norm(self) -> None:
         activations = {type(layer) for layer in self.q_net} - {nn.Linear} or {self.activation_fn}
-        if not add_layer_norm(self, activations) and list(self.features_extractor.parameters()):
+        add_layer_norm(self, activations)
+        # `load` passes an extractor that has its norms already.
+        has_norms = any(NORM_PREFIX in name for name, _ in self.named_modules())
+        if not has_norms and list(self.features_extractor.parameters()):
             raise ValueError(
                 f"`layer_norm` found no place in {type(self.features_extractor).__name__}. It needs a linear or "
                 "convolutional layer and then an activation, in an `nn.Sequential`. Normalize in the extractor itself."

@@ -16,6 +16,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_dqnplus import defaults, generators
 from sb3_dqnplus.config import RULES, NetworkConfig, clean
 from sb3_dqnplus.formats import files, migrations, pickles
+from sb3_dqnplus.networks.pixels import standardizes_pixels
 from sb3_dqnplus.saving import normalization, optimizers
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
     }
     return model._settings.by_name() | {
         "format_version": migrations.MODEL_VERSION,
+        "standardize_pixels": standardizes_pixels(model.learner.policy),  # The user may have replaced that layer.
         "_part_states": states,
         "_exploration_state": exploration_state if exploration_state.state else None,
         "_saved_scaling": normalization.latest(model),

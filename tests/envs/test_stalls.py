@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_dqnplus.envs.atari import AtariFrames, BreakStalls
-from tests.toys import MIXED, Game, Noise
+from tests.toys import IMAGE, MIXED, Game, Noise, Rota
 
 
 def played(period, n_steps=60):
@@ -36,6 +36,14 @@ def test_an_agent_that_waits_for_ever_has_to_play(wrap, is_served):
     assert (sum(abs(env.step(0)[1]) for _ in range(700)) > 1) == is_served
 
 
-def test_observations_in_parts_are_refused():
-    with pytest.raises(ValueError, match="observations of one array"):
-        BreakStalls(Noise(MIXED))
+@pytest.mark.parametrize(
+    ("env", "patience", "message"),
+    [(Noise(MIXED), 1, "Box observations"), (Rota(), 1, "has masks"), (Noise(IMAGE), 0, "`patience` must")],
+)
+def test_what_it_cannot_serve_is_refused(env, patience, message):
+    with pytest.raises(ValueError, match=message):
+        BreakStalls(env, patience)
+
+
+def test_it_can_be_made_again_from_its_spec():
+    assert isinstance(gym.make(BreakStalls(gym.make("CartPole-v1"), 5).spec), BreakStalls)

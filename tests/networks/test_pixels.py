@@ -8,13 +8,18 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 
-from sb3_dqnplus import PLAIN_DQN
+from sb3_dqnplus import PLAIN_DQN, CnnPolicy, DQNPlus
 from sb3_dqnplus.networks.pixels import LEAST_VARIANCE, StandardizingConv2d
 from tests.toys import IMAGE, MIXED, VECTOR, Lamp, Noise, small_model
 
 
 class OwnCNN(NatureCNN):
     pass
+
+
+class OwnPolicy(CnnPolicy):
+    def make_features_extractor(self):
+        return OwnCNN(self.observation_space)
 
 
 def first_layer(model):
@@ -53,6 +58,7 @@ def test_a_background_changes_no_value(policy):
         ("CnnPolicy", IMAGE, {}, True),
         ("MultiInputPolicy", MIXED, {}, True),
         ("MlpPolicy", IMAGE, {}, False),
+        (OwnPolicy, IMAGE, {}, False),
         ("CnnPolicy", spaces.Box(0, 255, (1, 8, 8), np.uint8), {}, False),
         ("CnnPolicy", IMAGE, PLAIN_DQN, False),
         ("CnnPolicy", IMAGE, {"random_shift": True}, False),
@@ -66,8 +72,7 @@ def test_it_is_the_default_for_stock_cnns(policy, space, kwargs, expected):
 
 
 def test_the_target_network_follows_and_a_frozen_layer_stays():
-    model = small_model(Noise(IMAGE), "CnnPolicy").learn(40)
-    model.learner.update_target(1)
+    model = small_model(Noise(IMAGE), "CnnPolicy", target_update_interval=1000).learn(40)
     mean = first_layer(model).mean.clone()
     assert mean.mean() == pytest.approx(0.5, abs=0.01)
     assert th.equal(model.q_net_target.features_extractor.cnn[0].mean, mean)
@@ -85,7 +90,7 @@ def test_bf16_rounds_the_images_only_after_they_are_standardized():
 
 
 def test_a_network_with_no_place_for_it_is_refused():
-    with pytest.raises(ValueError, match="found none in FlattenExtractor"):
+    with pytest.raises(ValueError, match="this network has neither"):
         small_model(Noise(VECTOR), standardize_pixels=True)
 
 
@@ -93,3 +98,23 @@ def test_parameters_without_its_statistics_are_refused_by_name():
     plain = small_model(Lamp(), "CnnPolicy", standardize_pixels=False)
     with pytest.raises(ValueError, match="of a network with `standardize_pixels=False`"):
         small_model(Lamp(), "CnnPolicy").set_parameters(plain.get_parameters())
+
+
+def test_a_model_whose_first_layer_was_replaced_loads_and_resumes(tmp_path):
+    def model():
+        built = small_model(Lamp(), "SmallCnnPolicy", checkpoint_dir=tmp_path, auto_resume=True)
+        for network in (built.q_net, built.q_net_target):
+            network.features_extractor.cnn[0] = nn.Conv2d(1, 16, 8, 4)
+        return built
+
+    model().learn(40)
+    values = model().learn(60).q_values(Lamp.IMAGES)
+    assert DQNPlus.load(tmp_path / "checkpoint").q_values(Lamp.IMAGES) == pytest.approx(values)
+
+
+def test_a_q_network_saved_alone_loads_with_its_statistics(tmp_path):
+    space = spaces.Box(0, 255, (3, 36, 36), np.uint8)
+    network, images = small_model(Noise(space), "CnnPolicy").learn(40).q_net, th.tensor(space.sample()[None])
+    assert all(values.is_contiguous() for values in network.state_dict().values())
+    network.save(tmp_path / "network")
+    th.testing.assert_close(type(network).load(tmp_path / "network", device="cpu")(images), network(images))

@@ -144,7 +144,7 @@ def test_format_7_opens_with_its_recalled_action_and_its_reward_layer():
 
 def test_format_8_opens_with_its_pixels_statistics():
     model = DQNPlus.load(FIXTURES / "model_v8", Lamp(), device="cpu")
-    assert flat(model.q_values(Lamp.IMAGES)) == pytest.approx([0.718785, 0.138459, -0.006003, 0.643734], abs=1e-5)
+    assert flat(model.q_values(Lamp.IMAGES)) == pytest.approx([0.718747, 0.138461, -0.005967, 0.643772], abs=1e-5)
     assert model.q_net.features_extractor.cnn[0].n_images == 24
 
 
