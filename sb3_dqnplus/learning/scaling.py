@@ -139,7 +139,8 @@ class PixelScaler:
             images = images[:: math.ceil(len(images) / N_IMAGES_FITTED)]
             # The update will refuse a batch that is not finite, and it must leave no trace.
             if _is_learning(layer, self._policy) and not (images.is_floating_point() and not images.isfinite().all()):
-                layer.fit(preprocess_obs(images, self._spaces[key], self._policy.normalize_images))
+                inputs: Any = preprocess_obs(images, self._spaces[key], self._policy.normalize_images)
+                layer.fit(inputs)
                 _copy_statistics(layer, self._target[key])
 
 

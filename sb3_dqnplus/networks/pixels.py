@@ -45,7 +45,7 @@ class StandardizingConv2d(nn.Conv2d):
         self.gain.copy_((self.variance + self.variance.mean() + LEAST_VARIANCE).rsqrt())
 
 
-def parts_of(extractor: Any) -> dict[str | None, Any]:
+def parts_of(extractor: Any) -> dict[Any, Any]:
     """The extractor of each part of the observations."""
     return dict(extractor.extractors) if type(extractor) is CombinedExtractor else {None: extractor}
 
