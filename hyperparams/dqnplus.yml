@@ -3,37 +3,36 @@
 default:
   n_timesteps: !!float 1e6
 
-# For half an hour on two cores: a small image, a small network, and many envs.
+# Tuned on Ms. Pac-Man for a CPU: a small image, a small network, and large batches from many envs.
 atari:
   env_wrapper:
     - sb3_dqnplus.envs.atari.AtariFrames:
-        screen_size: 64
+        screen_size: 46
     - sb3_dqnplus.envs.atari.BreakStalls
   frame_stack: 4
   # Clipped rewards would make a ghost worth no more than a pellet.
   normalize: dict(norm_obs=False)
   policy: SmallCnnPolicy
-  # The first layer's patches do not overlap, so it can afford a sharper image.
-  policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 4, 0), (32, 4, 2, 0), (32, 3, 1, 0)]))
+  policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
   auto_scale: false
-  standardize_pixels: true
   layer_norm: true
-  n_timesteps: !!float 1.1e6
+  n_timesteps: !!float 1.8e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32
-  train_freq: 1
+  # The actor takes about as long for these 64 steps as the learner does for one update.
+  train_freq: 2
   batch_size: 128
   buffer_size: 500000
   learning_starts: 10000
-  learning_rate: lin_1.5e-3
+  learning_rate: lin_2e-3
   gamma: 0.98
   n_steps: 10
   head: categorical
   support: [-4, 16]
   double_q: false
   prioritized: false
-  target_update_interval: 2000
+  target_update_interval: 4000
   exploration: epsilon_greedy
   exploration_fraction: 0.04
   exploration_final_eps: 0.01

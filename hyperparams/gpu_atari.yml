@@ -9,7 +9,6 @@ atari:
   normalize: dict(norm_obs=False)
   policy: ImpalaPolicy
   auto_scale: false
-  standardize_pixels: true
   layer_norm: true
   n_timesteps: !!float 1e7
   n_envs: 32

@@ -14,7 +14,6 @@ from sb3_dqnplus import defaults
 from sb3_dqnplus.config import RULES, NetworkConfig, Settings, TrainingConfig, clean
 from sb3_dqnplus.formats.pickles import MissingCodeError
 from sb3_dqnplus.networks.heads import CategoricalHead, head_factory
-from sb3_dqnplus.networks.pixels import standardizes_pixels
 from sb3_dqnplus.networks.policies import DQNPlusPolicy, MlpLstmPolicy
 from sb3_dqnplus.replay import adapter, room
 from sb3_dqnplus.spaces.actions import ActionCodec
@@ -22,7 +21,7 @@ from sb3_dqnplus.vec_envs import masks
 
 # The network of a policy that is not ours.
 SB3_NETWORK = {"dueling": False, "head": "scalar", "noisy": False, "layer_norm": False, "auto_scale": False}
-SB3_NETWORK |= {"predict_rewards": False, "recall_actions": False, "standardize_pixels": False}
+SB3_NETWORK |= {"predict_rewards": False, "recall_actions": False}
 
 
 def completed(given: dict[str, Any]) -> Settings:
@@ -118,10 +117,6 @@ def _require_design(policy: DQNPlusPolicy, config: NetworkConfig, given: dict[st
                 f"{type(policy).__name__}.make_q_net ignores `{name}={getattr(wanted, name)!r}`. "
                 f"Build a QNetworkPlus or a subclass with `design=self.design`, or pass `{name}={SB3_NETWORK[name]!r}`."
             )
-    if wanted.standardize_pixels and not standardizes_pixels(policy.q_net):
-        if given["standardize_pixels"] is not None:
-            raise ValueError("`standardize_pixels` needs SB3's CNN or one of ours, and this network has neither.")
-        vars(config)["standardize_pixels"] = vars(wanted)["standardize_pixels"] = False
 
 
 def _network_arguments(model: Any, config: NetworkConfig) -> dict[str, Any]:

@@ -99,7 +99,6 @@ class NetworkConfig(Config):
     noisy_std: float = _setting(0.5, FINITE_POSITIVE)
     layer_norm: bool | str = _setting(False, SWITCH | choice("torch_activations"))
     auto_scale: bool = _setting(False, SWITCH)
-    standardize_pixels: bool = _setting(False, SWITCH)
     hidden_size: int = _setting(64, count(1))
     branching: bool = _setting(False, SWITCH)
     recall_actions: bool = _setting(False, SWITCH)

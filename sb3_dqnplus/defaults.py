@@ -5,7 +5,6 @@ import math
 from types import MappingProxyType
 from typing import Any
 
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
 from sb3_dqnplus.config import LearnerConfig, NetworkConfig, ReplayConfig, TrainingConfig, clean
@@ -103,9 +102,8 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
     is_branching = is_large if given["branching"] is None else clean("branching", given["branching"])
     has_branches = is_branching and math.prod(action_space.shape) > 1
     n_steps = 1 if has_branches else N_STEPS_WITH_MEMORY if has_memory else ReplayConfig.n_steps
-    sees_images = _sees_images(extractor, given["observation_space"])
     defaults: dict[str, Any] = {
-        **_pace(sees_images, has_memory),
+        **_pace(_sees_images(extractor, given["observation_space"]), has_memory),
         "branching": is_large,
         "predict_rewards": is_ours and (has_branches or has_memory),
         "recall_actions": is_ours and has_memory,
@@ -126,10 +124,6 @@ def for_model(given: dict[str, Any]) -> dict[str, Any]:
         "train_freq": TrainingConfig.train_freq,
         "gradient_steps": TrainingConfig.gradient_steps,
     } | overruled_by(given)
-    # Shifts would move the background away from its mean.
-    is_steady = chosen("auto_scale") and chosen("layer_norm") and not clean("random_shift", given["random_shift"])
-    has_pixels = any(map(is_image_space, split_space(given["observation_space"]).values()))
-    defaults["standardize_pixels"] = bool(is_stock and sees_images and has_pixels and is_steady)
     if not chosen("layer_norm"):
         defaults["learning_rate"] *= RATE_WITHOUT_LAYER_NORM
     if ratio := chosen("replay_ratio"):

@@ -135,8 +135,6 @@ class DQNPlus(DQN, _AnySpaces):
     :param _init_setup_model: Whether to build the networks now. `load` builds them later.
     :param auto_scale: Fit the scales of observations and values inside the network, so that the env's units do not
         matter. On by default, unless the policy builds a network of its own.
-    :param standardize_pixels: Subtract each pixel's mean and divide by its spread, inside one of SB3's CNNs or ours. On
-        by default for uint8 images, if `auto_scale` and `layer_norm` are on and `random_shift` is off.
     :param replay_ratio: Gradient steps for each transition gathered, however many envs there are. By default 1/4, or
         1/16 for an image network, and a quarter of that with memory, unless `train_freq` or `gradient_steps` is given.
     :param lr_cooldown: Share of each call of `learn`, at its end, over which the learning rate falls to 0. By
@@ -267,7 +265,6 @@ class DQNPlus(DQN, _AnySpaces):
         _init_setup_model: bool = True,
         *,
         auto_scale: bool | None = None,
-        standardize_pixels: bool | None = None,
         replay_ratio: float | None = None,
         lr_cooldown: float | None = None,
         gamma_warmup: float | None = None,

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import ale_py
 import gymnasium as gym
 
-from benchmarks.results.atari import ATARI_5
 from benchmarks.results.data import SEEDS
 
 gym.register_envs(ale_py)
@@ -20,21 +19,29 @@ class Run(NamedTuple):
 
     @property
     def algo(self) -> str:
-        return {"SB3 DQN": "dqn", "SB3 PPO": "ppo"}.get(self.contender, "dqnplus")
+        return "dqn" if self.contender == "SB3 DQN" else "dqnplus"
 
 
-MS_PACMAN, SPACE_INVADERS = "ALE/MsPacman-v5", "ALE/SpaceInvaders-v5"
+MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
 # With none of the zoo's evaluations, all the time goes to training.
 ONLY_TRAINING = ("--eval-freq", "-1", "--eval-episodes", "0")
 SB3_ATARI = (*ONLY_TRAINING, "--env-kwargs", "frameskip:1")  # SB3's wrapper skips frames itself.
+# The recipe with no actor, and about as many updates on fewer steps.
+ALONE = ("-n", "1000000", "-params", "n_actors:0", "train_freq:1", "target_update_interval:2000")
+NOT_STICKY = (*ALONE, "--env-kwargs", "repeat_action_probability:0")
 FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(Run(game, "DQNPlus", (*ONLY_TRAINING, "-n", "700000"), [1]) for game in (*ATARI_5, MS_PACMAN)),
+        Run(MS_PACMAN, "DQNPlus", ONLY_TRAINING, [1]),
+        Run("ALE/DoubleDunk-v5", "DQNPlus", (*ONLY_TRAINING, "-n", "1100000"), [1]),
+        Run(MS_PACMAN, "DQNPlus alone", ALONE, [1, 2, 3, 8191]),
+        Run(MS_PACMAN, "DQNPlus alone, not sticky", NOT_STICKY, [1]),
+        Run(MS_PACMAN, "DQNPlus alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
+        *(Run(game, "DQNPlus alone", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
         # SB3's DQN gets the steps that fill an hour or more on one core, or about 20 minutes.
         Run(MS_PACMAN, "SB3 DQN", (*SB3_ATARI, "-n", "470000"), [1]),
-        *(Run(game, "SB3 DQN", (*SB3_ATARI, "-n", "205000"), [1]) for game in ("ALE/Qbert-v5", SPACE_INVADERS)),
+        *(Run(game, "SB3 DQN", (*SB3_ATARI, "-n", "205000"), [1]) for game in OTHER_GAMES),
         Run("MsPacmanMean-v0", "DQNPlus", seeds=[1]),
     ],
     "pixels": [

@@ -5,16 +5,15 @@ from operator import attrgetter, getitem
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_dqnplus.networks.extractors import STOCK_CNNS, Residual
+from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
 from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_dqnplus.networks.hooks import GLOBAL_HOOKS, hooks_of, is_untouched
 from sb3_dqnplus.networks.layers import NoisyLinear
 from sb3_dqnplus.networks.memory import LstmCore
-from sb3_dqnplus.networks.pixels import StandardizingConv2d
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.networks.scaling import Standardizer, ValueScale
 
@@ -22,7 +21,7 @@ RANDOM_MODULES = frozenset({NoisyLinear, ImplicitHead})
 # Each does the same operations whatever it is given, in any mode, row by row, and leaves its input alone.
 PLAIN_MODULES = frozenset(
     {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
-    | {*STOCK_CNNS, Residual, nn.Conv2d, StandardizingConv2d, nn.MaxPool2d}
+    | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
     | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm, Standardizer, ValueScale}
     | {LstmCore, nn.LSTM}
     | RANDOM_MODULES

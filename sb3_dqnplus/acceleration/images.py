@@ -17,7 +17,6 @@ from xxhash import xxh3_128_digest
 from sb3_dqnplus import generators
 from sb3_dqnplus.acceleration.fingerprint import is_plain
 from sb3_dqnplus.config import AccelerationConfig
-from sb3_dqnplus.networks.pixels import standardizing_layer
 from sb3_dqnplus.networks.q_network import PreparedObservations
 from sb3_dqnplus.spaces.observations import image_keys, join, split, split_space
 
@@ -76,8 +75,6 @@ class Feeder:
         self._is_plain = all(map(is_plain, extractors))
         # Only pixels are safe in bf16: other inputs may differ in no more than their last digits.
         self._may_lower = bool(self._images) and all(map(is_image_space, self._spaces.values()))
-        # Standardizing would magnify the rounding, so it comes before the lowering.
-        self._lowered_dtype = th.float32 if standardizing_layer(extractors[0]) else th.bfloat16
         # Unknown code may mix rows, draw random numbers or count what it sees.
         self._drops_repeats = (
             config.uses("distinct_images") and bool(self._images) and self._is_plain and self._device.type == "cpu"
@@ -106,7 +103,7 @@ class Feeder:
             rows, places = found
             parts = {key: part.index_select(0, rows) for key, part in parts.items()}
         is_lowered = bf16 and self._may_lower
-        shared = self._preprocess(parts, self._lowered_dtype if is_lowered else th.float32) if self._is_plain else None
+        shared = self._preprocess(parts, th.bfloat16 if is_lowered else th.float32) if self._is_plain else None
 
         def through(extractor: nn.Module) -> th.Tensor:
             inputs = shared

@@ -9,7 +9,7 @@ from torch import nn
 
 from sb3_dqnplus.formats.files import require_known_format
 
-MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 8, 7, 4
+MODEL_VERSION, BUFFER_VERSION, CHECKPOINT_VERSION = 7, 7, 4
 MOVED_MODULES = {"sb3_dqnplus.running.masks": "sb3_dqnplus.vec_envs.masks"}
 RETIRED_ATTRIBUTES = ("_annealed", "_n_collected", "_has_updated", "_rollout_so_far", "_steps_since_target_update")
 REPLAY_SETTINGS = (
@@ -59,8 +59,6 @@ def upgraded_model(attributes: dict[str, Any]) -> dict[str, Any]:
         attributes = BEFORE_FORMAT_5 | {"_buffer_size_is_default": attributes.get("buffer_size") == 10**6} | attributes
     if version < 7:
         attributes |= {"predict_rewards": False, "recall_actions": False}
-    if version < 8:
-        attributes["standardize_pixels"] = False
     return attributes | {"format_version": MODEL_VERSION}
 
 

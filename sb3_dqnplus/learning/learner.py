@@ -18,7 +18,7 @@ from sb3_dqnplus.acceleration.update import FastUpdate
 from sb3_dqnplus.config import AccelerationConfig, LearnerConfig, LossConfig
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.learning.loss import TDLoss
-from sb3_dqnplus.learning.scaling import PixelScaler, Scaler
+from sb3_dqnplus.learning.scaling import Scaler
 from sb3_dqnplus.learning.support_watch import SupportWatch
 from sb3_dqnplus.networks.layers import noise_on
 from sb3_dqnplus.networks.prediction import head_of
@@ -72,13 +72,11 @@ class Learner:
             loss = TDLoss(self.policy, config)
             self._fast = FastUpdate(self.policy, self.acceleration, key, loss, is_ours)
             self._scaler = Scaler(self.policy) if value_scale_of(self.policy.q_net) else None
-            self._pixel_scaler = PixelScaler(self.policy)
         return self._fast
 
     def step(self, batch: Batch) -> UpdateResult:
         """Make one gradient step. A gradient that is not finite raises an error before it reaches the weights."""
         fast, scaler = self.fast_update(), self._scaler
-        self._pixel_scaler.before_update(batch)
         if scaler:
             scaler.before_update(batch)
         with self._own_randomness() if fast.may_be_random or self.config.random_shift else nullcontext():

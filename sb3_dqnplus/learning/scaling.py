@@ -9,19 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_dqnplus.data import Batch
 from sb3_dqnplus.networks.layers import NoisyLinear
-from sb3_dqnplus.networks.pixels import parts_of, standardizing_layer
 from sb3_dqnplus.networks.scaling import ValueScale, raw_features
-from sb3_dqnplus.spaces.observations import split, split_space
 
 N_FIRST_FITS = 32
 UPDATES_PER_FIT = 8
-N_IMAGES_FITTED = 16  # Of each batch.
 # The weight of one batch in the unit, in the first fits and after them.
 FIRST_SMOOTHING, SMOOTHING = 0.1, 0.02
 # A batch counts as at most this many units wide, so that a very rare reward cannot coarsen all the values.
@@ -75,11 +71,16 @@ class Scaler:
     @th.no_grad()
     def _fit_observations(self, batch: Batch) -> None:
         online, target = self._networks
-        if online.standardizer is None:
-            return
-        if not online.standardizer.n_fits or _is_learning(online.core or online.q_net, self._policy):
+        if online.standardizer is not None and not (online.standardizer.n_fits and self._is_first_layer_frozen()):
             online.standardizer.fit(raw_features(online, batch.observations))
-            _copy_statistics(online.standardizer, target.standardizer)
+            for statistic, copy in zip(online.standardizer.buffers(), target.standardizer.buffers(), strict=True):
+                copy.copy_(statistic)
+
+    def _is_first_layer_frozen(self) -> bool:
+        """Then it could not follow its inputs' statistics, and the user means it to stay as it is."""
+        has_rate = any(group["lr"] for group in self._policy.optimizer.param_groups)
+        first_layers = self._networks[0].core or self._networks[0].q_net
+        return not (has_rate and next(first_layers.parameters()).requires_grad)
 
     @th.no_grad()
     def _set_unit(self, unit: float, keeps_values: bool = True) -> None:
@@ -120,38 +121,6 @@ class Scaler:
             atoms = th.linspace(min(given[0], head.low), max(given[1], head.high), head.n_outputs)
             for network in self._networks:
                 _move_atoms(network, atoms.to(head.atoms))
-
-
-class PixelScaler:
-    """Fits the layers of `standardize_pixels`, and keeps the target network's alike."""
-
-    def __init__(self, policy: DQNPolicy) -> None:
-        self._policy, self._spaces = policy, split_space(policy.observation_space)
-        self._online, self._target = (
-            {key: layer for key, part in parts_of(extractor).items() if (layer := standardizing_layer(part))}
-            for extractor in (getattr(each, "features_extractor", None) for each in (policy.q_net, policy.q_net_target))
-        )
-
-    @th.no_grad()
-    def before_update(self, batch: Batch) -> None:
-        for key, layer in self._online.items():
-            images = split(batch.observations)[key]
-            images = images[:: math.ceil(len(images) / N_IMAGES_FITTED)]
-            # The update will refuse a batch that is not finite, and it must leave no trace.
-            if _is_learning(layer, self._policy) and not (images.is_floating_point() and not images.isfinite().all()):
-                inputs: Any = preprocess_obs(images, self._spaces[key], self._policy.normalize_images)
-                layer.fit(inputs)
-                _copy_statistics(layer, self._target[key])
-
-
-def _copy_statistics(source: nn.Module, destination: nn.Module) -> None:
-    for statistic, copy in zip(source.buffers(), destination.buffers(), strict=True):
-        copy.copy_(statistic)
-
-
-def _is_learning(layers: nn.Module, policy: DQNPolicy) -> bool:
-    """If not, first `layers` could not follow their inputs' statistics, and the user means them to stay as they are."""
-    return next(layers.parameters()).requires_grad and any(group["lr"] for group in policy.optimizer.param_groups)
 
 
 def _root_mean_square(values: np.ndarray) -> float:

@@ -5,10 +5,8 @@ from typing import override
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
-
-from sb3_dqnplus.networks.pixels import StandardizingConv2d, parts_of, standardizing_layer
 
 type Convolution = tuple[int, int, int, int]
 
@@ -46,10 +44,9 @@ class ConvExtractor(BaseFeaturesExtractor):
     @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
         # Most of an image is a background that all states share, and without it they are told apart much sooner.
-        if standardizing_layer(self) is None:
-            observations = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
+        centred = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
         # Flattening channels last needs no copy of a channels-last tensor.
-        return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))
+        return self.linear(self.cnn(centred).permute(0, 2, 3, 1).flatten(1))
 
 
 class FrozenLakeCNN(ConvExtractor):
@@ -110,13 +107,3 @@ class ImpalaCNN(BaseFeaturesExtractor):
     @override
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations).permute(0, 2, 3, 1).flatten(1))
-
-
-# Each gives its images straight to `cnn`.
-STOCK_CNNS = (NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN)
-
-
-def standardize_pixels(extractor: nn.Module) -> None:
-    for part in parts_of(extractor).values():
-        if type(part) in STOCK_CNNS:
-            part.cnn[0] = StandardizingConv2d(part.cnn[0], part._observation_space.shape)

@@ -11,7 +11,6 @@ from torch import nn
 
 from sb3_dqnplus.arguments import require_instance
 from sb3_dqnplus.config import NetworkConfig
-from sb3_dqnplus.networks.extractors import standardize_pixels
 from sb3_dqnplus.networks.heads import Head, ImplicitHead, gives_returns, head_factory
 from sb3_dqnplus.networks.hooks import is_untouched
 from sb3_dqnplus.networks.layers import NORM_PREFIX, add_layer_norm, make_noisy
@@ -74,8 +73,6 @@ class QNetworkPlus(QNetwork):
             add_layer_norm(self)
         elif design.layer_norm:
             self._add_layer_norm()
-        if design.standardize_pixels:
-            standardize_pixels(self.features_extractor)
         if design.noisy:
             make_noisy(self.features_extractor, design.noisy_std)
             make_noisy(self.q_net, design.noisy_std)

@@ -16,7 +16,6 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_dqnplus import defaults, generators
 from sb3_dqnplus.config import RULES, NetworkConfig, clean
 from sb3_dqnplus.formats import files, migrations, pickles
-from sb3_dqnplus.networks.pixels import standardizes_pixels
 from sb3_dqnplus.saving import normalization, optimizers
 
 if TYPE_CHECKING:
@@ -42,7 +41,6 @@ def attributes_of_parts(model: DQNPlus) -> dict[str, Any]:
     }
     return model._settings.by_name() | {
         "format_version": migrations.MODEL_VERSION,
-        "standardize_pixels": standardizes_pixels(model.learner.policy),  # The user may have replaced that layer.
         "_part_states": states,
         "_exploration_state": exploration_state if exploration_state.state else None,
         "_saved_scaling": normalization.latest(model),
@@ -192,10 +190,8 @@ def require_same_shapes(policy: Any, weights: dict[str, Any]) -> None:
     """torch would copy all the weights that fit before it refused the others."""
     own = policy.state_dict()
     is_whole = "q_net_target" in {name.partition(".")[0] for name in weights}
-    for setting, mark in {"predict_rewards": ".reward_layer.bias", "standardize_pixels": ".cnn.0.n_images"}.items():
-        ours, theirs = (any(name.endswith(mark) for name in names) for names in (own, weights))
-        if is_whole and ours != theirs:
-            raise ValueError(f"These parameters are of a network with `{setting}={theirs}`. Build this model so too.")
+    if is_whole and ("q_net.reward_layer.bias" in own) != (theirs := "q_net.reward_layer.bias" in weights):
+        raise ValueError(f"These parameters are of a network with `predict_rewards={theirs}`. Build this model so too.")
     for name in sorted(own.keys() & weights):
         if own[name].shape != weights[name].shape:
             raise ValueError(

@@ -7,7 +7,7 @@ from torch import nn
 
 from sb3_dqnplus.learning.augmentation import shifted
 from sb3_dqnplus.networks.layers import NoisyLinear, add_layer_norm, noise_on
-from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Noise, everything, flat, small_model
+from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Lamp, Noise, everything, flat, small_model
 
 
 def test_noise_is_factorised_and_has_the_papers_scale():
@@ -80,3 +80,9 @@ def test_shifts_reach_the_update_but_not_the_buffer():
     plain, shifting = (small_model(Noise(IMAGE), "SmallCnnPolicy", random_shift=on).learn(20) for on in (False, True))
     assert th.equal(*(everything(model.replay_buffer).observations for model in (plain, shifting)))
     assert plain.logger.name_to_value["train/loss"] != shifting.logger.name_to_value["train/loss"]
+
+
+def test_a_cnn_saved_alone_loads_with_its_norms(tmp_path):
+    network, images = small_model(Lamp(), "CnnPolicy").q_net, th.tensor(Lamp.IMAGES)
+    network.save(tmp_path / "network")
+    th.testing.assert_close(type(network).load(tmp_path / "network", device="cpu")(images), network(images))

@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import OLD_DEFAULTS, VECTOR, Counter, Lamp, Panel, Rota, everything, flat
+from tests.toys import OLD_DEFAULTS, VECTOR, Counter, Panel, Rota, everything, flat
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -140,12 +140,6 @@ def test_format_7_opens_with_its_recalled_action_and_its_reward_layer():
     state = model.predict([0.0], deterministic=True)[1]
     assert model.q_values([1.0], state) == pytest.approx([-0.088187, -0.621193], abs=1e-5)
     assert flat(model.q_net.reward_layer.bias) == pytest.approx([-0.220312, 0.400987], abs=1e-5)
-
-
-def test_format_8_opens_with_its_pixels_statistics():
-    model = DQNPlus.load(FIXTURES / "model_v8", Lamp(), device="cpu")
-    assert flat(model.q_values(Lamp.IMAGES)) == pytest.approx([0.718747, 0.138461, -0.005967, 0.643772], abs=1e-5)
-    assert model.q_net.features_extractor.cnn[0].n_images == 24
 
 
 def test_buffer_format_7_opens_with_its_demonstrations_and_best_episodes():
