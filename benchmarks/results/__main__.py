@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.results import data, tables
 from sb3_dqnplus.report import style
 
-MOST_COLUMNS = 4
+MOST_COLUMNS = 3
 CURVES = {
     "atari": "Training score",
     "overestimation": "Learned minus exact value",
