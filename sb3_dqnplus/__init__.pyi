@@ -33,6 +33,7 @@ from .networks.policies import MsPacmanPolicy as MsPacmanPolicy
 from .networks.policies import MultiInputLstmPolicy as MultiInputLstmPolicy
 from .networks.policies import MultiInputPolicy as MultiInputPolicy
 from .networks.policies import SmallCnnPolicy as SmallCnnPolicy
+from .networks.policies import StripCnnPolicy as StripCnnPolicy
 from .networks.q_network import QNetworkPlus as QNetworkPlus
 from .replay.buffer import ReplayBufferPlus as ReplayBufferPlus
 from .replay.samplers import GreedySampler as GreedySampler

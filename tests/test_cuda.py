@@ -31,6 +31,7 @@ NETWORKS = [
     ("MlpPolicy", VECTOR, {}),
     ("MlpPolicy", spaces.MultiDiscrete([2, 3]), {"head": "quantile", "munchausen": True, "double_q": False}),
     ("CnnPolicy", IMAGE, {"loss": "huber", "max_grad_norm": 0.01}),
+    ("StripCnnPolicy", IMAGE, {"head": "categorical"}),
     ("ImpalaPolicy", IMAGE, {"head": "categorical", "layer_norm": True}),
     ("MultiInputPolicy", MIXED, {"munchausen": True}),
 ]

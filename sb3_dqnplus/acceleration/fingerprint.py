@@ -9,7 +9,15 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_dqnplus.networks.extractors import FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, Residual, SmallCNN
+from sb3_dqnplus.networks.extractors import (
+    FrozenLakeCNN,
+    ImpalaCNN,
+    MsPacmanCNN,
+    Residual,
+    SmallCNN,
+    StripCNN,
+    StripPool,
+)
 from sb3_dqnplus.networks.heads import CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_dqnplus.networks.hooks import GLOBAL_HOOKS, hooks_of, is_untouched
 from sb3_dqnplus.networks.layers import NoisyLinear
@@ -23,7 +31,7 @@ PLAIN_MODULES = frozenset(
     {QNetwork, QNetworkPlus, Head, CategoricalHead, QuantileHead, FlattenExtractor, CombinedExtractor}
     | {NatureCNN, FrozenLakeCNN, MsPacmanCNN, SmallCNN, ImpalaCNN, Residual, nn.Conv2d, nn.MaxPool2d}
     | {nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.LayerNorm, nn.GroupNorm, Standardizer, ValueScale}
-    | {LstmCore, nn.LSTM}
+    | {StripCNN, StripPool, LstmCore, nn.LSTM}
     | RANDOM_MODULES
     | {nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh}
 )

@@ -7,8 +7,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
+from torch.nn import functional as F
 
 type Convolution = tuple[int, int, int, int]
+
+STRIP_SUMMARY = 64
 
 
 def _image_shape(extractor: object, space: spaces.Space) -> tuple[int, ...]:
@@ -36,17 +39,20 @@ class ConvExtractor(BaseFeaturesExtractor):
             if min(height, width) < 1:
                 raise ValueError(f"Images of shape {observation_space.shape} are too small for {type(self).__name__}.")
         super().__init__(observation_space, features_dim or channels * height * width)
-        self.cnn = nn.Sequential(*layers)
+        self.cnn, self.map_shape = nn.Sequential(*layers), (height, width, channels)
         self.linear = nn.Sequential()
         if features_dim:
             self.linear.extend([nn.Linear(channels * height * width, features_dim), nn.ReLU(inplace=True)])
 
-    @override
-    def forward(self, observations: th.Tensor) -> th.Tensor:
+    def feature_map(self, observations: th.Tensor) -> th.Tensor:
+        """(B, H, W, C), which a channels-last tensor flattens from with no copy."""
         # Most of an image is a background that all states share, and without it they are told apart much sooner.
         centred = observations - observations.mean(dim=(1, 2, 3), keepdim=True)
-        # Flattening channels last needs no copy of a channels-last tensor.
-        return self.linear(self.cnn(centred).permute(0, 2, 3, 1).flatten(1))
+        return self.cnn(centred).permute(0, 2, 3, 1)
+
+    @override
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.linear(self.feature_map(observations).flatten(1))
 
 
 class FrozenLakeCNN(ConvExtractor):
@@ -73,6 +79,54 @@ class SmallCNN(ConvExtractor):
         convolutions: Sequence[Convolution] = ((16, 8, 4, 0), (32, 4, 2, 0)),
     ) -> None:
         super().__init__(observation_space, convolutions, features_dim)
+
+
+class StripPool(nn.Module):
+    """Looks for patterns in each three neighbouring strips of a feature map, and keeps the best match of each.
+
+    :param n_inputs: The numbers in one strip.
+    """
+
+    def __init__(self, n_inputs: int, n_patterns: int) -> None:
+        super().__init__()
+        self.summary = nn.Sequential(nn.Linear(n_inputs, STRIP_SUMMARY), nn.ReLU(inplace=True))
+        self.patterns = nn.Linear(3 * STRIP_SUMMARY, n_patterns)
+
+    @override
+    def forward(self, strips: th.Tensor) -> th.Tensor:
+        """From (B, strips, length, C) to (B, patterns)."""
+        padded = F.pad(self.summary(strips.flatten(2)), (0, 0, 1, 1))
+        # This is a convolution along the strips, but a CPU does it faster as one matrix product.
+        neighbours = th.cat([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], dim=2)
+        return self.patterns(neighbours).max(dim=1).values
+
+
+class StripCNN(ConvExtractor):
+    """For small frames. Beside the usual linear layer, it pools over the rows and over the columns of its feature map.
+
+    A linear layer must learn "a shot is above me" once for every column. Pooled features learn it once for all.
+
+    :param features_dim: Width of the linear layer. The rows and the columns each add `n_patterns` features.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        features_dim: int = 192,
+        n_patterns: int = 96,
+        convolutions: Sequence[Convolution] = ((16, 4, 2, 0), (32, 4, 2, 0)),
+    ) -> None:
+        super().__init__(observation_space, convolutions, features_dim)
+        height, width, channels = self.map_shape
+        self.rows, self.columns = StripPool(width * channels, n_patterns), StripPool(height * channels, n_patterns)
+        self.norm = nn.LayerNorm(2 * n_patterns)
+        self._features_dim += 2 * n_patterns
+
+    @override
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        cells = self.feature_map(observations)
+        pooled = th.cat([self.rows(cells), self.columns(cells.transpose(1, 2))], dim=1)
+        return th.cat([self.linear(cells.flatten(1)), self.norm(pooled).relu()], dim=1)
 
 
 class Residual(nn.Module):

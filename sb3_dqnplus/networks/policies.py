@@ -14,7 +14,7 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_dqnplus.arguments import clean, count
 from sb3_dqnplus.config import NetworkConfig
-from sb3_dqnplus.networks.extractors import ConvExtractor, FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, SmallCNN
+from sb3_dqnplus.networks.extractors import ConvExtractor, FrozenLakeCNN, ImpalaCNN, MsPacmanCNN, SmallCNN, StripCNN
 from sb3_dqnplus.networks.memory import State, core_of, recalling
 from sb3_dqnplus.networks.q_network import QNetworkPlus
 from sb3_dqnplus.spaces.actions import ActionCodec
@@ -227,6 +227,12 @@ class SmallCnnPolicy(DQNPlusPolicy):
     default_extractor = SmallCNN
 
 
+class StripCnnPolicy(DQNPlusPolicy):
+    """The network of the Atari recipe, for games in which what matters is how objects line up."""
+
+    default_extractor = StripCNN
+
+
 class ImpalaPolicy(DQNPlusPolicy):
     """For images, with Impala's residual network."""
 
@@ -241,6 +247,7 @@ ALIASES: dict[str, Any] = {
     "CnnLstmPolicy": CnnLstmPolicy,
     "MultiInputLstmPolicy": MultiInputLstmPolicy,
     "SmallCnnPolicy": SmallCnnPolicy,
+    "StripCnnPolicy": StripCnnPolicy,
     "ImpalaPolicy": ImpalaPolicy,
     "FrozenLakePolicy": FrozenLakePolicy,
     "MsPacmanPolicy": MsPacmanPolicy,

@@ -3,9 +3,11 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 from sb3_dqnplus.learning.augmentation import shifted
+from sb3_dqnplus.networks.extractors import StripCNN
 from sb3_dqnplus.networks.layers import NoisyLinear, add_layer_norm, noise_on
 from tests.toys import HEADS, IMAGE, MIXED, VECTOR, Lamp, Noise, everything, flat, small_model
 
@@ -46,6 +48,7 @@ def test_noise_explores_in_collection_and_is_learned_but_stays_out_of_greedy_pla
         ("MlpPolicy", VECTOR, 2),
         ("CnnPolicy", IMAGE, 4),
         ("SmallCnnPolicy", IMAGE, 3),
+        ("StripCnnPolicy", IMAGE, 6),
         ("ImpalaPolicy", IMAGE, 7),
         ("MultiInputPolicy", MIXED, 6),
     ],
@@ -86,3 +89,17 @@ def test_a_cnn_saved_alone_loads_with_its_norms(tmp_path):
     network, images = small_model(Lamp(), "CnnPolicy").q_net, th.tensor(Lamp.IMAGES)
     network.save(tmp_path / "network")
     th.testing.assert_close(type(network).load(tmp_path / "network", device="cpu")(images), network(images))
+
+
+@pytest.mark.parametrize(("pool", "axis"), [("rows", 2), ("columns", 3)])
+def test_pooled_strips_see_how_objects_line_up_wherever_they_are(pool, axis):
+    extractor, pooled = StripCNN(spaces.Box(0, 255, (1, 70, 78), np.uint8)), []
+    getattr(extractor, pool).register_forward_hook(lambda *call: pooled.append(call[-1]))
+    ship, shot = th.zeros(2, 1, 1, 70, 78)
+    ship[..., 30:33, 30:33], shot[..., 36:38, 36:38] = 1, 1
+    stride = 4
+    with th.no_grad():
+        extractor(th.cat([ship + shot, (ship + shot).roll(2 * stride, axis), ship + shot.roll(-stride, axis)]))
+    here, both_moved, one_moved = pooled[0]
+    th.testing.assert_close(both_moved, here)
+    assert not th.allclose(one_moved, here, atol=1e-4)
