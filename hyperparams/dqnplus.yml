@@ -12,11 +12,10 @@ atari:
   frame_stack: 4
   # Clipped rewards would make a ghost worth no more than a pellet.
   normalize: dict(norm_obs=False)
-  policy: SmallCnnPolicy
-  policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
+  policy: StripCnnPolicy
   auto_scale: false
   layer_norm: true
-  n_timesteps: !!float 1.8e6
+  n_timesteps: !!float 1.5e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32
@@ -26,13 +25,13 @@ atari:
   buffer_size: 500000
   learning_starts: 10000
   learning_rate: lin_2e-3
-  gamma: 0.98
-  n_steps: 10
+  gamma: 0.99
+  n_steps: 8
   head: categorical
   support: [-4, 16]
   double_q: false
   prioritized: false
-  target_update_interval: 4000
+  target_update_interval: 2000
   exploration: epsilon_greedy
   exploration_fraction: 0.04
   exploration_final_eps: 0.01

@@ -26,19 +26,31 @@ MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-
 # With none of the zoo's evaluations, all the time goes to training.
 ONLY_TRAINING = ("--eval-freq", "-1", "--eval-episodes", "0")
 SB3_ATARI = (*ONLY_TRAINING, "--env-kwargs", "frameskip:1")  # SB3's wrapper skips frames itself.
-# The recipe with no actor, and about as many updates on fewer steps.
-ALONE = ("-n", "1000000", "-params", "n_actors:0", "train_freq:1", "target_update_interval:2000")
+# A million steps fill half an hour even on a slow machine.
+HALF_AN_HOUR = (*ONLY_TRAINING, "-n", "1000000")
+# The recipe without strips, and with a shorter horizon.
+PLAIN = (
+    "-params",
+    "policy:'SmallCnnPolicy'",
+    "policy_kwargs:dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))",
+    "gamma:0.98",
+    "n_steps:10",
+    "target_update_interval:4000",
+)
+# That with no actor, and about as many updates on fewer steps.
+ALONE = ("-n", "1000000", *PLAIN, "n_actors:0", "train_freq:1", "target_update_interval:2000")
 NOT_STICKY = (*ALONE, "--env-kwargs", "repeat_action_probability:0")
 FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        Run(MS_PACMAN, "DQNPlus", ONLY_TRAINING, [1]),
-        Run("ALE/DoubleDunk-v5", "DQNPlus", (*ONLY_TRAINING, "-n", "1100000"), [1]),
-        Run(MS_PACMAN, "DQNPlus alone", ALONE, [1, 2, 3, 8191]),
-        Run(MS_PACMAN, "DQNPlus alone, not sticky", NOT_STICKY, [1]),
-        Run(MS_PACMAN, "DQNPlus alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
-        *(Run(game, "DQNPlus alone", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
+        *(Run(game, "DQNPlus", HALF_AN_HOUR, [1]) for game in (MS_PACMAN, "ALE/NameThisGame-v5")),
+        Run(MS_PACMAN, "Plain CNN", (*ONLY_TRAINING, "-n", "1800000", *PLAIN), [1]),
+        Run("ALE/DoubleDunk-v5", "Plain CNN", (*ONLY_TRAINING, "-n", "1100000", *PLAIN), [1]),
+        Run(MS_PACMAN, "Plain CNN alone", ALONE, [1, 2, 3, 8191]),
+        Run(MS_PACMAN, "Plain CNN alone, not sticky", NOT_STICKY, [1]),
+        Run(MS_PACMAN, "Plain CNN alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
+        *(Run(game, "Plain CNN alone", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
         # SB3's DQN gets the steps that fill an hour or more on one core, or about 20 minutes.
         Run(MS_PACMAN, "SB3 DQN", (*SB3_ATARI, "-n", "470000"), [1]),
         *(Run(game, "SB3 DQN", (*SB3_ATARI, "-n", "205000"), [1]) for game in OTHER_GAMES),
