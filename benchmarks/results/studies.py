@@ -44,7 +44,7 @@ FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(Run(game, "DQNPlus", HALF_AN_HOUR, [1]) for game in (MS_PACMAN, "ALE/NameThisGame-v5")),
+        *(Run(game, "DQNPlus", HALF_AN_HOUR, [1]) for game in (MS_PACMAN, "ALE/NameThisGame-v5", "ALE/BattleZone-v5")),
         Run(MS_PACMAN, "Plain CNN", (*ONLY_TRAINING, "-n", "1800000", *PLAIN), [1]),
         Run("ALE/DoubleDunk-v5", "Plain CNN", (*ONLY_TRAINING, "-n", "1100000", *PLAIN), [1]),
         Run(MS_PACMAN, "Plain CNN alone", ALONE, [1, 2, 3, 8191]),
