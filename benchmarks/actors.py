@@ -82,7 +82,7 @@ BENCHMARKS = {
     },
     "atari-cores": Benchmark(
         "atari_cores",
-        "The `atari` recipe on Ms. Pac-Man",
+        "The recipe for `ALE/MsPacman-v5`",
         {
             "One core": partial(atari_recipe, 1, 0),
             "Two cores, no actor": partial(atari_recipe, 2, 0),

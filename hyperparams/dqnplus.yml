@@ -3,8 +3,8 @@
 default:
   n_timesteps: !!float 1e6
 
-# Tuned on Ms. Pac-Man for a CPU: a small image, a small network, and large batches from many envs.
-atari:
+# For a CPU: a small image, a small network, and large batches from many envs.
+atari: &atari
   env_wrapper:
     - sb3_dqnplus.envs.atari.AtariFrames:
         screen_size: 46
@@ -35,6 +35,16 @@ atari:
   exploration: epsilon_greedy
   exploration_fraction: 0.04
   exploration_final_eps: 0.01
+
+# Tuned on this game alone. It does far worse than `atari` on games such as DemonAttack.
+ALE/MsPacman-v5:
+  <<: *atari
+  policy: SmallCnnPolicy
+  policy_kwargs: dict(features_extractor_kwargs=dict(convolutions=[(16, 4, 2, 0), (32, 4, 2, 0)]))
+  n_timesteps: !!float 1.8e6
+  gamma: 0.98
+  n_steps: 10
+  target_update_interval: 4000
 
 # The lake has few distinct images and each is computed once, so many envs and large batches cost little.
 FrozenLakeCrop-v0: &lake
