@@ -6,8 +6,10 @@ import pytest
 import rl_zoo3
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import StoreDict
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from benchmarks.results import studies
 from sb3_dqnplus import zoo
 
 RECIPES = yaml.safe_load(Path(zoo.CONFIG).read_text())
@@ -59,3 +61,12 @@ def test_the_zoos_test_env_takes_its_arguments_by_position():
         "CartPole-v1", 2, "logs/dqnplus/run/env", 0, None, False, {"normalize": False}, {}, DummyVecEnv
     )
     assert (type(envs), envs.num_envs) == (DummyVecEnv, 2)
+
+
+@pytest.mark.parametrize(("entry", "game"), [("atari", "ALE/MsPacman-v5"), ("ALE/MsPacman-v5", "ALE/Pong-v5")])
+def test_the_benchmarks_give_one_atari_recipe_to_the_games_of_the_other(entry, game, tmp_path):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-params", nargs="+", action=StoreDict)
+    given = parser.parse_args(studies.recipe(entry)).params
+    _, settings = manager(game, tmp_path, hyperparams=given).read_hyperparameters()
+    assert dict(settings) | {"n_timesteps": None} == {"policy_kwargs": {}} | RECIPES[entry] | {"n_timesteps": None}
