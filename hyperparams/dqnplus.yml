@@ -15,7 +15,8 @@ atari: &atari
   policy: StripCnnPolicy
   auto_scale: false
   layer_norm: true
-  n_timesteps: !!float 1.5e6
+  # Half an hour on two slow cores. Scores are still rising, so pass `-n` for more.
+  n_timesteps: !!float 1e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
   n_envs: 32

@@ -36,7 +36,6 @@ MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-
 # With none of the zoo's evaluations, all the time goes to training.
 ONLY_TRAINING = ("--eval-freq", "-1", "--eval-episodes", "0")
 SB3_ATARI = (*ONLY_TRAINING, "--env-kwargs", "frameskip:1")  # SB3's wrapper skips frames itself.
-# A million steps take under half an hour even on a slow machine.
 ATARI_RECIPE = (*ONLY_TRAINING, "-n", "1000000", *recipe("atari"))
 # Ms. Pac-Man's recipe with no actor, and about as many updates on fewer steps.
 ALONE = ("-n", "1000000", *recipe(MS_PACMAN), "n_actors:0", "train_freq:1", "target_update_interval:2000")
