@@ -8,6 +8,7 @@ import ale_py
 import gymnasium as gym
 import yaml
 
+from benchmarks.results.atari import GAMES
 from benchmarks.results.data import SEEDS
 from sb3_dqnplus import zoo
 
@@ -44,10 +45,7 @@ FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(
-            Run(game, "Atari recipe", ATARI_RECIPE, [1])
-            for game in (MS_PACMAN, "ALE/NameThisGame-v5", "ALE/BattleZone-v5")
-        ),
+        *(Run(game, "Atari recipe", ATARI_RECIPE, [1]) for game in GAMES if game.startswith("ALE/")),
         Run(MS_PACMAN, "Pac-Man recipe", ONLY_TRAINING, [1]),
         Run("ALE/DoubleDunk-v5", "Pac-Man recipe", (*ONLY_TRAINING, "-n", "1100000", *recipe(MS_PACMAN)), [1]),
         Run(MS_PACMAN, "Pac-Man recipe alone", ALONE, [1, 2, 3, 8191]),
