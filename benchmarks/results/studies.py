@@ -47,10 +47,8 @@ STUDIES = {
     "atari": [
         *(Run(game, "Atari recipe", ATARI_RECIPE, [1]) for game in GAMES if game.startswith("ALE/")),
         Run(MS_PACMAN, "Pac-Man recipe", ONLY_TRAINING, [1]),
-        Run("ALE/DoubleDunk-v5", "Pac-Man recipe", (*ONLY_TRAINING, "-n", "1100000", *recipe(MS_PACMAN)), [1]),
         Run(MS_PACMAN, "Pac-Man recipe alone", ALONE, [1, 2, 3, 8191]),
         Run(MS_PACMAN, "Pac-Man recipe alone, not sticky", NOT_STICKY, [1]),
-        Run(MS_PACMAN, "Pac-Man recipe alone, not sticky, longer", (*NOT_STICKY, "-n", "2400000"), [1]),
         *(Run(game, "Pac-Man recipe alone", (*ALONE, "-n", "800000"), [1]) for game in OTHER_GAMES),
         # SB3's DQN gets the steps that fill an hour or more on one core, or about 20 minutes.
         Run(MS_PACMAN, "SB3 DQN", (*SB3_ATARI, "-n", "470000"), [1]),
