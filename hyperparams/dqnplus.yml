@@ -15,7 +15,7 @@ atari: &atari
   policy: StripCnnPolicy
   auto_scale: false
   layer_norm: true
-  # Half an hour on two slow cores. Scores are still rising, so pass `-n` for more.
+  # About half an hour on two cores without bf16.
   n_timesteps: !!float 1e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1
@@ -37,7 +37,7 @@ atari: &atari
   exploration_fraction: 0.04
   exploration_final_eps: 0.01
 
-# Tuned on this game alone. It does far worse than `atari` on games such as DemonAttack.
+# Tuned on this game alone. On NameThisGame it stays near random play.
 ALE/MsPacman-v5:
   <<: *atari
   policy: SmallCnnPolicy

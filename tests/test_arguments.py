@@ -123,6 +123,11 @@ TINY_IMAGE = spaces.Box(0, 255, (1, 35, 80), np.uint8)
         (VECTOR, {"policy": "MlpLstmPolicy", "replay_buffer_class": ReplayBuffer}, "cannot give the sequences"),
         (VECTOR, {"policy": "CnnPolicy"}, "needs uint8 images"),
         (VECTOR, {"policy": "ImpalaPolicy"}, "needs images"),
+        (
+            IMAGE,
+            {"policy": "StripCnnPolicy", "policy_kwargs": {"features_extractor_kwargs": {"n_patterns": 0}}},
+            "n_patterns",
+        ),
         (VECTOR, {"buffer_size": 1e15}, "`buffer_size` must be at most .*, not 1,000,000,000,000,000"),
         (spaces.Box(0, 1, (4, 840, 840)), {"buffer_size": 1e6}, "22,579,219 bytes"),
         (VECTOR, {"random_shift": True}, "holds no image"),

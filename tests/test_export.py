@@ -15,7 +15,8 @@ from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, Rota, small_model
     [
         ("MlpPolicy", VECTOR, {"head": "implicit", "noisy": True}),
         ("MlpPolicy", spaces.MultiDiscrete([2, 3]), {"head": "quantile", "dueling": False}),
-        ("StripCnnPolicy", IMAGE, {"head": "categorical", "layer_norm": True}),
+        ("SmallCnnPolicy", IMAGE, {"head": "categorical", "layer_norm": True}),
+        ("StripCnnPolicy", IMAGE, {}),
         ("MultiInputPolicy", MIXED, {}),
     ],
 )

@@ -9,6 +9,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional as F
 
+from sb3_dqnplus.arguments import clean, count
+
 type Convolution = tuple[int, int, int, int]
 
 STRIP_SUMMARY = 64
@@ -117,7 +119,7 @@ class StripCNN(ConvExtractor):
         convolutions: Sequence[Convolution] = ((16, 4, 2, 0), (32, 4, 2, 0)),
     ) -> None:
         super().__init__(observation_space, convolutions, features_dim)
-        height, width, channels = self.map_shape
+        (height, width, channels), n_patterns = self.map_shape, clean("n_patterns", n_patterns, count(1))
         self.rows, self.columns = StripPool(width * channels, n_patterns), StripPool(height * channels, n_patterns)
         self.norm = nn.LayerNorm(2 * n_patterns)
         self._features_dim += 2 * n_patterns

@@ -216,7 +216,7 @@ class FrozenLakePolicy(DQNPlusPolicy):
 
 
 class MsPacmanPolicy(DQNPlusPolicy):
-    """The network of the Ms. Pac-Man recipe."""
+    """The network of the recipe for `MsPacmanMean-v0`."""
 
     default_extractor = MsPacmanCNN
 
