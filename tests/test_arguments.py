@@ -7,7 +7,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_dqnplus import DQNPlus
-from tests.toys import VECTOR, Counter, Noise, small_model
+from tests.toys import IMAGE, VECTOR, Counter, Noise, small_model
 
 
 @pytest.mark.parametrize(
