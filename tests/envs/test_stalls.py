@@ -29,6 +29,17 @@ def test_a_game_that_moves_on_is_left_to_the_agent():
     assert (played(period=21) == 5).all()
 
 
+@pytest.mark.parametrize(("reward_patience", "random_steps"), [(8, [8, 9, 10, 11, 20, 21]), (None, [])])
+def test_an_agent_that_earns_nothing_plays_at_random_until_a_reward(reward_patience, random_steps):
+    game = Game(spaces.Discrete(10**6), lambda _: -(len(game.played) % 22 == 12), length=1000)
+    env = BreakStalls(game, reward_patience=reward_patience)
+    for seed in range(2):
+        env.reset(seed=seed)
+        for _ in range(22):
+            env.step(0)
+    assert [np.flatnonzero(actions).tolist() for actions in np.reshape(game.played, (2, 22))] == [random_steps] * 2
+
+
 @pytest.mark.parametrize(("wrap", "is_served"), [(BreakStalls, True), (gym.Wrapper, False)])
 def test_an_agent_that_waits_for_ever_has_to_play(wrap, is_served):
     env = wrap(AtariFrames(gym.make("ale_py:ALE/Tennis-v5")))
