@@ -15,7 +15,7 @@ atari: &atari
   policy: StripCnnPolicy
   auto_scale: false
   layer_norm: true
-  # About half an hour on two cores without bf16.
+  # On two cores, 20 minutes with bf16 and up to twice that without.
   n_timesteps: !!float 1e6
   # The games run on a second core. For a run that repeats bit for bit, pass `-params n_actors:0`.
   n_actors: 1

@@ -8,7 +8,7 @@ import ale_py
 import gymnasium as gym
 import yaml
 
-from benchmarks.results.atari import GAMES
+from benchmarks.results.atari import ATARI_5
 from benchmarks.results.data import SEEDS
 from sb3_dqnplus import zoo
 
@@ -33,7 +33,8 @@ def recipe(entry: str) -> tuple[str, ...]:
     return "-params", *(f"{name}:{settings[name]!r}" for name in names)
 
 
-MS_PACMAN, OTHER_GAMES = "ALE/MsPacman-v5", ("ALE/Qbert-v5", "ALE/SpaceInvaders-v5")
+MS_PACMAN, QBERT = "ALE/MsPacman-v5", "ALE/Qbert-v5"
+OTHER_GAMES = (QBERT, "ALE/SpaceInvaders-v5")
 # With none of the zoo's evaluations, all the time goes to training.
 ONLY_TRAINING = ("--eval-freq", "-1", "--eval-episodes", "0")
 SB3_ATARI = (*ONLY_TRAINING, "--env-kwargs", "frameskip:1")  # SB3's wrapper skips frames itself.
@@ -45,7 +46,8 @@ FP32 = ("-params", "precision:'fp32'")
 
 STUDIES = {
     "atari": [
-        *(Run(game, "Atari recipe", ATARI_RECIPE, [1]) for game in GAMES if game.startswith("ALE/")),
+        *(Run(game, "Atari recipe", ATARI_RECIPE, [1]) for game in (MS_PACMAN, *ATARI_5) if game != QBERT),
+        Run(QBERT, "Atari recipe", (*ATARI_RECIPE, "-n", "600000"), [1]),
         Run(MS_PACMAN, "Pac-Man recipe", ONLY_TRAINING, [1]),
         Run(MS_PACMAN, "Pac-Man recipe alone", ALONE, [1, 2, 3, 8191]),
         Run(MS_PACMAN, "Pac-Man recipe alone, not sticky", NOT_STICKY, [1]),
