@@ -16,7 +16,7 @@ from tests.toys import IMAGE, MIXED, VECTOR, Counter, Noise, Rota, small_model
         ("MlpPolicy", VECTOR, {"head": "implicit", "noisy": True}),
         ("MlpPolicy", spaces.MultiDiscrete([2, 3]), {"head": "quantile", "dueling": False}),
         ("SmallCnnPolicy", IMAGE, {"head": "categorical", "layer_norm": True}),
-        ("StripCnnPolicy", IMAGE, {}),
+        ("StripCnnPolicy", IMAGE, {"head": "categorical", "layer_norm": True}),
         ("MultiInputPolicy", MIXED, {}),
     ],
 )

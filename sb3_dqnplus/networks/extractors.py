@@ -119,7 +119,8 @@ class StripCNN(ConvExtractor):
         convolutions: Sequence[Convolution] = ((16, 4, 2, 0), (32, 4, 2, 0)),
     ) -> None:
         super().__init__(observation_space, convolutions, features_dim)
-        (height, width, channels), n_patterns = self.map_shape, clean("n_patterns", n_patterns, count(1))
+        n_patterns = clean("n_patterns", n_patterns, count(1))
+        height, width, channels = self.map_shape
         self.rows, self.columns = StripPool(width * channels, n_patterns), StripPool(height * channels, n_patterns)
         self.norm = nn.LayerNorm(2 * n_patterns)
         self._features_dim += 2 * n_patterns
